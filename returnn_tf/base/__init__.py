@@ -2,5 +2,6 @@
 
 from returnn_tf.base.config import Config
 from returnn_tf.base.errors import UserError
+from returnn_tf.base.settings import Settings
 
-__all__ = ["Config", "UserError"]
+__all__ = ["Config", "Settings", "UserError"]

@@ -4,27 +4,37 @@ JSON and key-value files load too.
 """
 
 from __future__ import annotations
+import __future__
 
 import ast
 import builtins
+import copy
 import difflib
-import linecache
 import numbers
 import os
-import traceback
+import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from types import CodeType
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
+from returnn_tf.base.blame import CONFIG_CODE, config_mistakes
 from returnn_tf.base.config_formats import format_of, parse_json, parse_lines, place
 from returnn_tf.base.errors import UserError, located
 from returnn_tf.base.files import PathLike, read_text
+from returnn_tf.base.settings import KNOWN_KEYS, Settings
 
-__all__ = ["Config", "compile_config"]
+__all__ = ["Config", "compile_config", "global_config", "set_global_config"]
 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _EXPRESSION_NAMES = {kind.__name__: kind for kind in (dict, float, int, list, range)}
+
+_MODULE_NAME = "__returnn_config__"
+_global: ContextVar[Config | None] = ContextVar("the global config", default=None)
+_loaded: weakref.WeakValueDictionary[int, Config] = weakref.WeakValueDictionary()
+"""What `from_files` has made, oldest first, by the id of its namespace."""
 
 
 class Config:
@@ -37,21 +47,77 @@ class Config:
     def __init__(self, items: Mapping[str, Any] | None = None, overrides: Mapping[str, str] | None = None) -> None:
         self.typed_dict: dict[str, Any] = dict(items or {})
         self.files: builtins.list[str] = []
+        self.definitions: dict[tuple[str, str], Any] = {}  # its layer and loss classes, by their kind and name
         self._overrides = dict(overrides or {})  # and the text of the lines of key-value files
+        self._values: dict[str, Any] = {}  # overrides that are no text
         self._command_line = frozenset(self._overrides)
         self._loading: builtins.list[str] = []
         self._asked: builtins.set[str] = builtins.set()
         self._read_by_code: builtins.set[str] = builtins.set()
 
     @classmethod
-    def from_files(cls, paths: Sequence[PathLike], overrides: Mapping[str, str] | None = None) -> Config:
-        """Run the files in turn. They can ask `config` for the overrides, which afterwards replace their values."""
-        config = cls(overrides=overrides)
-        for path in paths:
-            config.load_file(path)
+    def from_files(
+        cls,
+        paths: Sequence[PathLike],
+        overrides: Mapping[str, str] | None = None,
+        values: Mapping[str, Any] | None = None,
+        *,
+        items: Mapping[str, Any] | None = None,
+    ) -> Config:
+        """Run the files in turn, in a namespace that starts with `items`.
+
+        They can ask `config` for the `overrides`, which are text, and the `values`. Afterwards both replace theirs.
+        """
+        config = cls(items, overrides)
+        config._values = {key: _normalized(key, value) for key, value in (values or {}).items()}
+        config._command_line |= config._values.keys()
+        with config.as_global():
+            for path in paths:
+                config.load_file(path)
         for key in config._command_line & config.typed_dict.keys():
-            config.set(key, _typed_like(config.typed_dict[key], key, config._overrides[key]))
+            if key in config._values:
+                config.set(key, config._values[key])
+            else:
+                config.set(key, _normalized(key, _typed_like(config.typed_dict[key], key, config._overrides[key])))
+        _loaded[id(config.typed_dict)] = config
         return config
+
+    @contextmanager
+    def as_global(self) -> Iterator[None]:
+        """Make this the config that `global_config` gives in a block."""
+        token = _global.set(self)
+        try:
+            yield
+        finally:
+            _global.reset(token)
+
+    @property
+    def settings(self) -> Settings:
+        """The keys that the framework knows, as typed attributes."""
+        return Settings(self)
+
+    def copy(self, **changes: Any) -> Config:
+        """A config with a namespace of its own, and with these keys changed.
+
+        Functions that the files define go on seeing this config's variables. For changes that they must see too,
+        use `temporarily`.
+        """
+        other = copy.copy(self)
+        other.typed_dict, other.files = self.typed_dict | changes, [*self.files]
+        other._overrides = dict(self._overrides)
+        return other
+
+    @contextmanager
+    def temporarily(self, **changes: Any) -> Iterator[None]:
+        """Change these keys for a block. Afterwards each key is as before, whatever the block has done to it."""
+        saved = dict(self.typed_dict)
+        self.update(changes)
+        try:
+            yield
+        finally:
+            for key in self.typed_dict.keys() - saved.keys():
+                del self.typed_dict[key]
+            self.update(saved)
 
     def load_file(self, path: PathLike) -> None:
         """Run one more file in this config's namespace."""
@@ -91,48 +157,36 @@ class Config:
     def _run(self, path: PathLike, text: str) -> None:
         code, names_read = _compile_python(path, text)
         self._read_by_code |= names_read
-        self.update({"config": self, "__file__": str(path), "__name__": "__returnn_config__"})
-        try:
+        self.update({"config": self, "__file__": str(path), "__name__": _MODULE_NAME, CONFIG_CODE: True})
+        sys.modules.setdefault(_MODULE_NAME, _ConfigModule(_MODULE_NAME))
+        with self.as_global(), config_mistakes():
             exec(code, self.typed_dict)
-        except Exception as error:
-            raise self.blame(error) or UserError(repr(error), where=place(path)) from error
-
-    def blame(self, error: BaseException) -> UserError | None:
-        """`error` as a mistake at a line of the config, or None if it did not pass through the config's code."""
-        places = [
-            (frame.f_code.co_filename, line)
-            for frame, line in traceback.walk_tb(error.__traceback__)
-            if frame.f_globals is self.typed_dict
-        ]
-        if not places:
-            return None
-        file, line = places[-1]
-        if isinstance(error, UserError):
-            blamed = UserError(error.message, error.hint)
-            blamed.where = error.where or [place(file, line)]
-            return blamed
-        cause = traceback.format_exception_only(error)[-1].strip()
-        return UserError(cause, linecache.getline(file, line).strip(), place(file, line))
 
     def suspicious_keys(self) -> Iterator[tuple[str, str | None]]:
         """Keys that nothing has read and that look like mistakes, each with the key that was probably meant.
 
-        Configs are full of unused variables, so those count only if they nearly match a key that was missed.
+        Configs are full of unused variables, so those count only if they nearly match a key that is not set.
         """
-        missed = self._asked - self.typed_dict.keys() - self._overrides.keys()
-        for key in sorted({*self.typed_dict, *self._overrides} - self._asked - self._read_by_code):
+        known = KNOWN_KEYS | self._asked
+        missed = known - {*self.given_keys()}
+        for key in sorted({*self.given_keys()} - self._asked - self._read_by_code):
             if key in self._command_line and key not in self.typed_dict:
-                yield key, next(iter(difflib.get_close_matches(key, self._asked, n=1)), None)
-            elif meant := difflib.get_close_matches(key, missed, n=1, cutoff=0.88):
+                yield key, None if key in known else next(iter(difflib.get_close_matches(key, known, n=1)), None)
+            elif key not in known and (meant := difflib.get_close_matches(key, missed, n=1, cutoff=0.88)):
                 yield key, meant[0]
+
+    @property
+    def command_line_keys(self) -> frozenset[str]:
+        """Those that `++key value`, or a keyword in its place, has set."""
+        return self._command_line
 
     def given_keys(self) -> builtins.list[str]:
         """All that the files define, and all overrides."""
-        return [*{**self.typed_dict, **self._overrides}]
+        return [*{**self.typed_dict, **self._values, **self._overrides}]
 
     def has(self, key: str) -> builtins.bool:
         self._asked.add(key)
-        return key in self.typed_dict or key in self._overrides
+        return key in self.typed_dict or key in self._values or key in self._overrides
 
     def set(self, key: str, value: Any) -> None:
         self.typed_dict[key] = value
@@ -144,7 +198,9 @@ class Config:
         """The value as it is. Text from the command line is read as a Python literal if it is one."""
         if not self.has(key):
             return default
-        return self.typed_dict[key] if key in self.typed_dict else _literal_or_text(self._overrides[key])
+        if self._is_text(key):
+            return _normalized(key, _literal_or_text(self._overrides[key]))
+        return _normalized(key, self.typed_dict[key] if key in self.typed_dict else self._values[key])
 
     opt_typed_value = typed_value
 
@@ -157,9 +213,9 @@ class Config:
         """The value as text; the items of a list are joined by commas."""
         value = self.typed_value(key)
         if value is None:
-            return default
-        if key not in self.typed_dict:
-            return self._overrides[key]
+            return _normalized(key, default)
+        if self._is_text(key):
+            return _normalized(key, self._overrides[key])
         return ",".join(map(str, value)) if isinstance(value, builtins.list | tuple) else str(value)
 
     def int(self, key: str, default: Any = None) -> Any:
@@ -176,9 +232,13 @@ class Config:
         value = self.typed_value(key)
         if value is None:
             return [*(default or ())]
-        if isinstance(value, str) and key not in self.typed_dict:
+        if isinstance(value, str) and self._is_text(key):
             return [*value.split(",")]
         return [*value] if isinstance(value, builtins.list | tuple) else [value]
+
+    def _is_text(self, key: str) -> builtins.bool:
+        """Whether the value is the text of `++key value` or of a key-value file, and no Python object."""
+        return key not in self.typed_dict and key not in self._values
 
     def _converted(self, key: str, default: Any, convert: Callable[[Any], Any], expected: str) -> Any:
         value = self.typed_value(key)
@@ -186,6 +246,42 @@ class Config:
             return default if value is None else convert(value)
         except (TypeError, ValueError, KeyError, OverflowError) as error:
             raise UserError(f"expected {expected}, got {value!r}.", where=f"config key {key!r}") from error
+
+
+class _ConfigModule(ModuleType):
+    """The global config's variables, where `pickle` and `dataclasses` look for the module of a config's code."""
+
+    @property
+    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
+        return config.typed_dict if (config := global_config()) else {}
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name not in self.__dict__:
+            raise AttributeError(f"the config does not define {name!r}")
+        return self.__dict__[name]
+
+
+def global_config() -> Config | None:
+    """The config that the running code belongs to, in a process that may hold several.
+
+    That is the one of the innermost `as_global` block. Outside such a block, as in a thread that a dataset has
+    started, it is the config whose function is running, or else the one that was loaded last.
+    """
+    if config := _global.get():
+        return config
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if config := _loaded.get(id(frame.f_globals)):
+            return config
+        frame = frame.f_back
+    return next(reversed([*_loaded.values()]), None)
+
+
+def set_global_config(config: Config | None) -> None:
+    """Make `config` the global one, until the end of the `as_global` block if this is called in one."""
+    _global.set(config)
+    if config:
+        _loaded[id(config.typed_dict)] = config
 
 
 def compile_config(path: PathLike) -> tuple[CodeType, set[str]]:
@@ -199,12 +295,18 @@ def compile_config(path: PathLike) -> tuple[CodeType, set[str]]:
 def _compile_python(path: PathLike, source: str) -> tuple[CodeType, set[str]]:
     try:
         tree = ast.parse(source, str(path))
-        code = compile(tree, str(path), "exec", dont_inherit=True)
+        # Tools paste functions into configs with their type hints, but without the imports that those need.
+        code = compile(tree, str(path), "exec", __future__.annotations.compiler_flag, dont_inherit=True)
     except SyntaxError as error:
         raise UserError(f"SyntaxError: {error.msg}", (error.text or "").strip(), place(path, error.lineno)) from error
     except ValueError as error:  # null bytes, before Python 3.12
         raise UserError(f"this is not Python text: {error}.", where=place(path)) from error
     return code, {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
+
+
+def _normalized(key: str, value: Any) -> Any:
+    """The task counts in any letter case. The getters give it in lower case; the config's variable stays as it is."""
+    return value.lower() if key == "task" and isinstance(value, str) else value
 
 
 def _to_int(value: Any) -> int:

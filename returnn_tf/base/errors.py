@@ -1,4 +1,4 @@
-"""The one error type for mistakes that the user can correct."""
+"""The errors for mistakes that the user can correct. Any other exception is a bug, and keeps its traceback."""
 
 from __future__ import annotations
 
@@ -13,6 +13,13 @@ class UserError(Exception):
     """A mistake in a config, on the command line or in data. Shown without a traceback; the exit status is 2.
 
     `message` says what arrived and what fits, `hint` what to try, and `where` names the place, outermost first.
+
+    Example:
+        >>> try:
+        ...     returnn_tf.load("missing.config")
+        ... except returnn_tf.UserError as error:
+        ...     "missing.config" in str(error)
+        True
     """
 
     def __init__(self, message: str, hint: str | None = None, where: str | None = None) -> None:
@@ -24,6 +31,21 @@ class UserError(Exception):
     def __str__(self) -> str:
         head = f"error in {', '.join(self.where)}:" if self.where else "error:"
         return "\n  ".join([head, *self.message.splitlines(), *(self.hint or "").splitlines()])
+
+
+class Unavailable(UserError):
+    """A model or a dataset does not have what was asked of it, though nothing need be wrong with it.
+
+    Examples are a layer or a data key that does not exist, and a decoder that cannot be cut into steps. Code that
+    only tries whether something is there catches this, and nothing wider. Uncaught, it is a mistake like any other.
+    """
+
+
+class EagerOnly(UserError):
+    """A step of rf does what a graph cannot, such as deciding in Python by a value.
+
+    The tasks catch this, and run the step eagerly. For what needs a graph, such as an export, it is a mistake.
+    """
 
 
 @contextmanager

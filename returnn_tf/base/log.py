@@ -15,7 +15,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from returnn_tf.base.config import Config
-from returnn_tf.base.errors import UserError
+from returnn_tf.base.errors import UserError, located
+from returnn_tf.base.outputs import NO_ROOM, refuse_if_input
+from returnn_tf.base.settings import Settings
 
 __all__ = [
     "FILE_ONLY",
@@ -40,8 +42,9 @@ FILE_ONLY = {"file_only": True}
 """Pass this as `extra` to keep a message off the terminal."""
 
 _LEVEL_OF_VERBOSITY = [logging.ERROR, RESULT, RESULT, logging.INFO, logging.DEBUG, STEP]
-_DEFAULT_VERBOSITY = 3
+(_DEFAULT_VERBOSITY,) = Settings.log_verbosity.default
 _STDERR = 2
+_KEYS_WITH_INPUTS = "train", "dev", "eval", "eval_datasets", "forward_data", "search_data", "learning_rate_file"
 
 
 def _text(record: logging.LogRecord) -> str:
@@ -52,8 +55,14 @@ class _Terminal(logging.Handler):
     """Prints without tracebacks. Looks up the streams for each message, because a progress bar replaces them."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if not getattr(record, "file_only", False):
+        if getattr(record, "file_only", False):
+            return
+        try:
             print(_text(record), file=sys.stderr if record.levelno >= logging.WARNING else sys.stdout, flush=True)
+        except OSError as error:
+            # Where a scheduler sends them to a full disk, that must not cost the epoch that is about to be saved.
+            if error.errno not in NO_ROOM:
+                raise
 
 
 class _File(logging.FileHandler):
@@ -66,7 +75,8 @@ class _File(logging.FileHandler):
             super().handleError(record)
         elif not self._has_failed:
             self._has_failed = True
-            print(f"warning: cannot write the log {self.baseFilename!r}: {error.strerror}.", file=sys.stderr)
+            with suppress(OSError):
+                print(f"warning: cannot write the log {self.baseFilename!r}: {error.strerror}.", file=sys.stderr)
 
 
 class _FileFormatter(logging.Formatter):
@@ -91,10 +101,13 @@ def terminal_logging() -> Iterator[None]:
 
 def configure(config: Config) -> None:
     """Follow `log` (files) and `log_verbosity` (one number, or one for each file and then the terminal)."""
-    targets = [str(target) for target in config.list("log") if target]
+    targets = [str(target) for target in config.settings.log if target]
+    with located("config key 'log'"):  # A log is appended to, which would ruin any of these.
+        for target in targets:
+            refuse_if_input(target, [config.files, *map(config.typed_value, _KEYS_WITH_INPUTS)])
     if "stdout" not in targets:
         targets.append("stdout")
-    verbosities = config.list("log_verbosity", [_DEFAULT_VERBOSITY])
+    verbosities = config.settings.log_verbosity
     verbosities += (verbosities if len(verbosities) == 1 else [_DEFAULT_VERBOSITY]) * len(targets)
     levels = [level_of(verbosity) for verbosity in verbosities]
     _replace_handlers([_handler(target, level) for target, level in zip(targets, levels, strict=False)])

@@ -1,12 +1,15 @@
-"""Tune the C allocator for a process that frees and allocates the same large buffers in every step."""
+"""Keep the C allocator and Python's garbage collector from doing the same work over and over."""
 
 from __future__ import annotations
 
 import ctypes
+import gc
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-__all__ = ["keep_freed_memory"]
+__all__ = ["collector_paused", "keep_freed_memory", "release_freed_memory", "restore_allocator_settings", "share_heaps"]
 
 # The parameters of mallopt(3).
 _SETTINGS = {
@@ -14,6 +17,8 @@ _SETTINGS = {
     "MALLOC_TOP_PAD_": (-2, 1 << 26),  # as large as a thread's heap, so that an empty one is kept
     "MALLOC_MMAP_THRESHOLD_": (-3, 1 << 25),  # the greatest value allowed
 }
+_ARENA_MAX, _THREADS_PER_HEAP = -8, 4
+_chosen: dict[int, int] = {}
 
 
 def keep_freed_memory() -> None:
@@ -22,6 +27,38 @@ def keep_freed_memory() -> None:
     That can take a third of a training step on a CPU. The environment variables of mallopt(3) take precedence.
     """
     if platform.libc_ver()[0] == "glibc":
-        for variable, (parameter, value) in _SETTINGS.items():
-            if variable not in os.environ:
-                ctypes.CDLL(None).mallopt(parameter, value)
+        _chosen.update(setting for variable, setting in _SETTINGS.items() if variable not in os.environ)
+        restore_allocator_settings()
+
+
+def share_heaps(threads: int) -> None:
+    """After `keep_freed_memory`: let the threads that start from now on take their memory from few heaps.
+
+    Otherwise each thread that has run a step of a search keeps the memory of a whole KV cache to itself.
+    """
+    if _chosen and "MALLOC_ARENA_MAX" not in os.environ:
+        ctypes.CDLL(None).mallopt(_ARENA_MAX, max(threads // _THREADS_PER_HEAP, 1))
+
+
+def release_freed_memory() -> None:
+    """After `keep_freed_memory`: return what is free now, such as the memory of weights that have been packed."""
+    if _chosen:
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def restore_allocator_settings() -> None:
+    """Repeat what `keep_freed_memory` has set, if it was called. TensorFlow 2.22's data generators undo it."""
+    for parameter, value in _chosen.items():
+        ctypes.CDLL(None).mallopt(parameter, value)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A trace makes objects that nearly all stay, and Python's garbage collector would walk them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

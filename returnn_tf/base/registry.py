@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Generic, TypeVar
 
+from returnn_tf.base.config import global_config
 from returnn_tf.base.errors import UserError, unknown
 
 T = TypeVar("T")
@@ -17,7 +18,7 @@ class Registry(Generic[T]):
     def __init__(self, kind: str, entries: Mapping[str, T] | None = None) -> None:
         self._kind = kind
         self._entries: dict[str, tuple[str, T]] = {}
-        self._unlisted: dict[str, T] = {}
+        self._names_in_configs: set[str] = set()
         self.refused: dict[str, str] = {}
         for name, entry in (entries or {}).items():
             self[name] = entry
@@ -26,8 +27,9 @@ class Registry(Generic[T]):
         self._entries[name.lower()] = name, entry
 
     def __getitem__(self, name: object) -> T:
-        if str(name).lower() in self._unlisted:
-            return self._unlisted[str(name).lower()]
+        key = self._kind, str(name).lower()
+        if key[1] in self._names_in_configs and (config := global_config()) and key in config.definitions:
+            return config.definitions[key]
         if name in self:
             return self._entries[str(name).lower()][1]
         if reason := self.refused.get(str(name).lower()):
@@ -40,9 +42,12 @@ class Registry(Generic[T]):
     def __iter__(self) -> Iterator[str]:
         return (name for name, _ in self._entries.values())
 
-    def add_unlisted(self, name: str, entry: T) -> None:
-        """Add what a config defines. Look-up prefers it, but it does not count among the product's own entries."""
-        self._unlisted[name.lower()] = entry
+    def add_for_config(self, name: str, entry: T) -> None:
+        """Add what the global config defines. Look-up prefers it to our own entries, but for that config alone."""
+        if not (config := global_config()):
+            raise UserError(f"the {self._kind} {name!r} can only be registered by a config, and none is loaded.")
+        self._names_in_configs.add(name.lower())
+        config.definitions[self._kind, name.lower()] = entry
 
     def refuse(self, names: Iterable[str], reason: str) -> None:
         """Have the error for these names give the `reason` why they are missing. A config may still define them."""

@@ -8,10 +8,13 @@ from typing import Any
 
 from returnn_tf.base.log import log_stacks, thread_stacks
 
-__all__ = ["RUN_AGAIN", "RunAgain", "StopSignals"]
+__all__ = ["RUN_AGAIN", "STOP_SIGNALS", "RunAgain", "StopSignals"]
 
 RUN_AGAIN = 75
 """The exit status of a run that has stopped in good order: EX_TEMPFAIL of sysexits.h."""
+
+STOP_SIGNALS = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT
+"""How schedulers and users ask for that. Grid Engine announces a suspension with SIGUSR1, and a kill with SIGUSR2."""
 
 
 class RunAgain(Exception):
@@ -19,7 +22,7 @@ class RunAgain(Exception):
 
 
 class StopSignals:
-    """A context manager in which SIGTERM, SIGUSR1 and the first Ctrl-C are only noted, in `received`."""
+    """A context manager in which the `STOP_SIGNALS` are only noted, in `received`. A second Ctrl-C acts as usual."""
 
     def __init__(self) -> None:
         self.received = ""
@@ -28,8 +31,7 @@ class StopSignals:
 
     def __enter__(self) -> StopSignals:
         if threading.current_thread() is threading.main_thread():  # No other can have handlers.
-            numbers = signal.SIGTERM, signal.SIGUSR1, signal.SIGINT
-            self._old_handlers = {number: signal.signal(number, self._note) for number in numbers}
+            self._old_handlers = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -89,7 +89,7 @@ def test_a_word_cannot_replace_a_number(load):
 
 
 def test_misspelt_keys_are_told_from_helper_variables(load):
-    config = load("num_epoch = 3\nmax_seq = 2\nsize = max_seq\nunused = 1", lerning_rate="1", beam="2", unused="2")
+    config = load("num_epoch = 3\nmax_seq = 2\nsize = max_seq\nunused = 1", lerning_rate="1", tone="2", unused="2")
     for key in ("num_epochs", "max_seqs", "learning_rate"):
         config.has(key)
-    assert dict(config.suspicious_keys()) == {"num_epoch": "num_epochs", "lerning_rate": "learning_rate", "beam": None}
+    assert dict(config.suspicious_keys()) == {"num_epoch": "num_epochs", "lerning_rate": "learning_rate", "tone": None}
