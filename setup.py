@@ -1,4 +1,4 @@
-"""Maps the top-level source folders into the package, and builds the native ops. The build needs no TensorFlow."""
+"""Maps the top-level source folders into the package, and builds the C++ libraries. The build needs no TensorFlow."""
 
 import os
 import platform
@@ -7,6 +7,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from setuptools.command.build_ext import build_ext
 FOLDERS = {"returnn_tf": "returnn_tf"} | {f"returnn_tf.{name}": name for name in ("native_ops", "datasets", "layers")}
 
 NATIVE = Path("native_ops")
+CONFINEMENT = Path("returnn_tf/engine/distributed/confinement/redirect.cc")
 COMPILER = shlex.split(os.environ.get("CXX") or "c++")
 FLAGS = ["-std=c++17", "-O3", "-ffp-contract=fast", "-fPIC", "-fvisibility=hidden", "-pthread", "-Wall", f"-I{NATIVE}"]
 
@@ -30,11 +32,19 @@ if platform.machine() == "x86_64":
     ]
 
 
-def build_library(target: Path) -> None:
-    """Compile and link the op library. It replaces `target` in one step, because a running job may be loading that."""
+def build_ops(target: Path) -> None:
     units = [[str(source)] for folder in ("kernels/runtime", "tf") for source in sorted(NATIVE.glob(f"{folder}/*.cc"))]
     units += [[str(source), *variant] for variant in VARIANTS for source in sorted(NATIVE.glob("kernels/cpu/*.cc"))]
     link_flags = ["-ldl", f"-Wl,--version-script={NATIVE}/kernels/exports.map"] if sys.platform == "linux" else []
+    build_library(target, units, link_flags)
+
+
+def build_confinement(target: Path) -> None:
+    build_library(target, [[str(CONFINEMENT)]], [])
+
+
+def build_library(target: Path, units: list[list[str]], link_flags: list[str]) -> None:
+    """Compile and link a library. It replaces `target` in one step, because a running job may be loading that."""
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".build") as folder:
         objects = [f"{folder}/{index}.o" for index in range(len(units))]
@@ -50,20 +60,24 @@ def run_compiler(*arguments: str) -> None:
     subprocess.run([*COMPILER, *user_flags, "-fno-fast-math", *FLAGS, *arguments], check=True)
 
 
-class BuildNativeOps(build_ext):
-    """Builds a plain shared library rather than a Python module. If that fails, the install goes on without it."""
+class BuildLibraries(build_ext):
+    """Builds plain shared libraries rather than Python modules. If one fails, the install goes on without it."""
 
     def get_ext_filename(self, fullname: str) -> str:
         return os.path.join(*fullname.split(".")) + ".so"
 
     def run(self) -> None:
-        target = Path(self.get_ext_fullpath(self.extensions[0].name))
+        ops, confinement = (Path(self.get_ext_fullpath(extension.name)) for extension in self.extensions)
+        self.attempt(build_confinement, confinement, "the workers' confinement, so several workers will not start")
+        self.attempt(build_ops, ops, "the native ops, so slower stock ops will stand in")
+        self.build_cuda_kernels(ops.parent)
+
+    def attempt(self, build: Callable[[Path], None], target: Path, what: str) -> None:
         try:
-            build_library(target)
+            build(target)
         except (OSError, subprocess.CalledProcessError) as error:
             target.unlink(missing_ok=True)  # One from an earlier build may not fit these sources.
-            self.warn(f"cannot build the native ops, so slower stock ops will stand in: {error}")
-        self.build_cuda_kernels(target.parent)
+            self.warn(f"cannot build {what}: {error}")
 
     def build_cuda_kernels(self, folder: Path) -> None:
         cuda = runpy.run_path(str(NATIVE / "gpu/build.py"))
@@ -78,7 +92,7 @@ class BuildNativeOps(build_ext):
 
 
 class AnyPythonWheel(bdist_wheel):
-    """The library does not use Python, so one wheel serves every Python 3 on the platform."""
+    """The libraries do not use Python, so one wheel serves every Python 3 on the platform."""
 
     def get_tag(self) -> tuple[str, str, str]:
         return "py3", "none", super().get_tag()[2]
@@ -95,6 +109,9 @@ setup(
         "returnn_tf.recipes": ["*.config"],
     },
     include_package_data=False,
-    ext_modules=[Extension("returnn_tf.native_ops.libreturnn_tf_ops", sources=[], optional=True)],
-    cmdclass={"build_ext": BuildNativeOps, "bdist_wheel": AnyPythonWheel},
+    ext_modules=[
+        Extension("returnn_tf.native_ops.libreturnn_tf_ops", sources=[], optional=True),
+        Extension("returnn_tf.engine.distributed.confinement.libreturnn_tf_confinement", sources=[], optional=True),
+    ],
+    cmdclass={"build_ext": BuildLibraries, "bdist_wheel": AnyPythonWheel},
 )

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from returnn_tf.native_ops.twins.common import after
+from returnn_tf.native_ops.fallbacks.common import after, is_step_on_gpu, on_host
 
 
 class Arguments:
@@ -15,10 +15,10 @@ class Arguments:
     A first axis "*" stands for any number of axes, the same in all arguments.
     """
 
-    def __init__(self, op: str) -> None:
+    def __init__(self, op: str, dtype: tf.DType | None = None, **known_sizes: int) -> None:
         self._op = op
-        self.dtype: tf.DType | None = None
-        self._sizes = {"": 1}
+        self.dtype = dtype
+        self._sizes = {"": 1, **known_sizes}
         self._leading: list[str] | None = None
         self._seen: list[tuple[str, tf.Tensor, str]] = []
 
@@ -36,6 +36,14 @@ class Arguments:
         if value is None:
             value = tf.zeros([self._size(axis) for axis in self._axes(layout)], self.dtype)
         return self.floats(name, value, layout)
+
+    def floats_or_empty(self, name: str, value: Any, layout: str) -> tf.Tensor:
+        """Like `floats`, with an empty vector for None. An earlier argument must have set the dtype."""
+        return tf.constant([], self.dtype) if value is None else self.floats(name, value, layout)
+
+    def ints_or_empty(self, name: str, value: Any, layout: str) -> tf.Tensor:
+        """Like `ints`, with an empty vector for None."""
+        return tf.constant([], tf.int32) if value is None else self.ints(name, value, layout)
 
     def ints(self, name: str, value: Any, layout: str) -> tf.Tensor:
         """An int32 tensor."""
@@ -62,13 +70,16 @@ class Arguments:
         return tensor
 
     def checked(self, *tensors: tf.Tensor) -> list[tf.Tensor]:
-        """`tensors`, behind run-time checks of the sizes that are not static. Without them a twin would broadcast."""
+        """`tensors`, behind run-time checks of the sizes that are not static. Else a fallback would broadcast."""
+        if is_step_on_gpu():
+            return list(tensors)
         asserts = []
         for name, tensor, layout in self._seen:
             if not tensor.shape.is_fully_defined():
                 shape, wanted = tf.shape(tensor), [self._size(axis) for axis in self._axes(layout)]
                 message = [f"{self._op}: {name} has shape", shape, f"but must be {_show(layout)} =", wanted]
-                asserts.append(tf.debugging.Assert(tf.reduce_all(tf.equal(shape, wanted)), message))
+                with on_host():
+                    asserts.append(tf.debugging.Assert(tf.reduce_all(tf.equal(shape, wanted)), message))
         return after(asserts, *tensors)
 
     def _add(self, name: str, tensor: tf.Tensor, layout: str) -> tf.Tensor:

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from returnn_tf.native_ops import _library
 from returnn_tf.native_ops._arguments import Arguments
-from returnn_tf.native_ops.twins import attention as twin
+from returnn_tf.native_ops.fallbacks import attention as fallback
 
 
 @tf.autograph.experimental.do_not_convert
@@ -18,6 +18,13 @@ def cached_attention(
     `projected` [B, K, H, D + D + V] holds this step's query, key and value. The last two go into the caches
     [B, C, K, H, ...] at step T - 1, in place if nothing else refers to those. `slots` [B, K, T] says which of the K
     entries of each step belongs to a hypothesis, so a new order of the beam moves only these numbers.
+
+    Example:
+        >>> from returnn_tf import native_ops
+        >>> empty, step = tf.zeros([1, 8, 1, 1, 1]), tf.constant([[[[1.0, 2.0, 3.0]]]])
+        >>> y, keys, values = native_ops.cached_attention(step, empty, empty, slots=[[[0]]])
+        >>> y.numpy().item(), float(keys[0, 0, 0, 0, 0])
+        (3.0, 2.0)
     """
     args = Arguments("cached_attention")
     inputs = (
@@ -27,13 +34,21 @@ def cached_attention(
         args.ints("slots", slots, "B K T"),
     )
     ops = _library.ops_for(args.dtype)
-    y, keys, values = ops.returnn_cached_attention(*inputs) if ops else twin.cached_attention(*args.checked(*inputs))
+    y, keys, values = (
+        ops.returnn_cached_attention(*inputs) if ops else fallback.cached_attention(*args.checked(*inputs))
+    )
     return args.shaped(y, "B K H V"), args.shaped(keys, "B C K H D"), args.shaped(values, "B C K H V")
 
 
 @tf.autograph.experimental.do_not_convert
 def beam_product(x: tf.Tensor, matrices: tf.Tensor) -> tf.Tensor:
-    """`x` [B, K, H, I] times the matrix [B, H, I, O] of its sequence and head, which gives [B, K, H, O]."""
+    """`x` [B, K, H, I] times the matrix [B, H, I, O] of its sequence and head, which gives [B, K, H, O].
+
+    Example:
+        >>> from returnn_tf import native_ops
+        >>> native_ops.beam_product(tf.ones([2, 12, 8, 64]), tf.ones([2, 8, 64, 30])).shape.as_list()
+        [2, 12, 8, 30]
+    """
     args = Arguments("beam_product")
     inputs = args.floats("x", x, "B K H I"), args.floats("matrices", matrices, "B H I O")
     ops = _library.ops_for(args.dtype)
@@ -44,7 +59,14 @@ def beam_product(x: tf.Tensor, matrices: tf.Tensor) -> tf.Tensor:
 def additive_energy(
     keys: tf.Tensor, query: tf.Tensor, feedback: tf.Tensor, w_feedback: tf.Tensor, w_energy: tf.Tensor
 ) -> tf.Tensor:
-    """tanh(keys + query + feedback @ w_feedback) @ w_energy [B, K, T], without storing the sum [B, K, T, F]."""
+    """tanh(keys + query + feedback @ w_feedback) @ w_energy [B, K, T], without storing the sum [B, K, T, F].
+
+    Example:
+        >>> from returnn_tf import native_ops
+        >>> keys, query, feedback = tf.ones([2, 30, 8]), tf.ones([2, 12, 8]), tf.ones([2, 12, 30, 1])
+        >>> native_ops.additive_energy(keys, query, feedback, tf.ones([1, 8]), tf.ones([8])).shape.as_list()
+        [2, 12, 30]
+    """
     args = Arguments("additive_energy")
     inputs = (
         args.floats("keys", keys, "B T F"),
@@ -54,4 +76,4 @@ def additive_energy(
         args.floats("w_energy", w_energy, "F"),
     )
     ops = _library.ops_for(args.dtype)
-    return args.shaped(ops.returnn_additive_energy(*inputs) if ops else twin.additive_energy(*inputs), "B K T")
+    return args.shaped(ops.returnn_additive_energy(*inputs) if ops else fallback.additive_energy(*inputs), "B K T")

@@ -9,12 +9,19 @@ import tensorflow as tf
 
 from returnn_tf.native_ops import _library
 from returnn_tf.native_ops._arguments import Arguments, input_gradients
-from returnn_tf.native_ops.twins import automata as twin
-from returnn_tf.native_ops.twins.common import checked_lengths, shifted
+from returnn_tf.native_ops.fallbacks import automata as fallback
+from returnn_tf.native_ops.fallbacks.common import checked_lengths, shifted
 
 
 class Automata(NamedTuple):
-    """An automaton for each sequence. A path takes one arc per frame. Weights are logarithms, and may be -infinity."""
+    """An automaton for each sequence. A path takes one arc per frame. Weights are logarithms, and may be -infinity.
+
+    Example:
+        >>> from returnn_tf import native_ops
+        >>> one_loop = native_ops.Automata.of_allowed(tf.zeros([1, 1, 3], tf.int32), tf.constant([[True]]), [[True]])
+        >>> one_loop.arc_counts.numpy().tolist()
+        [1]
+    """
 
     arcs: tf.Tensor  # int32 [B, E, 3]: source state, target state and class
     weights: tf.Tensor  # [B, E]
@@ -38,11 +45,19 @@ def baum_welch(scores: tf.Tensor, lengths: tf.Tensor, automata: Automata) -> tup
 
     `scores` [T, B, V] are logarithms. The shares are the gradient of the first result; nothing else has one.
     A sequence without a path gets -infinity and shares of 0.
+
+    Example:
+        >>> from returnn_tf import native_ops
+        >>> log_probs = tf.math.log([[[0.9, 0.1]], [[0.2, 0.8]]])  # two frames; label 0 and the blank
+        >>> automata = native_ops.ctc_automata([[0]], [1], blank_index=1)
+        >>> total, shares = native_ops.baum_welch(log_probs, [2], automata)
+        >>> round(float(tf.exp(total[0])), 2)
+        0.92
     """
     args = Arguments("baum_welch")
     inputs = _inputs(args, scores, lengths, automata)
     ops = _library.ops_for(args.dtype, "baum_welch")
-    log_prob, occupancy = ops.returnn_baum_welch(*inputs) if ops else twin.baum_welch(*args.checked(*inputs))
+    log_prob, occupancy = ops.returnn_baum_welch(*inputs) if ops else fallback.baum_welch(*args.checked(*inputs))
     return args.shaped(log_prob, "B"), tf.stop_gradient(args.shaped(occupancy, "T B V"))
 
 
@@ -51,11 +66,18 @@ def viterbi(scores: tf.Tensor, lengths: tf.Tensor, automata: Automata) -> tuple[
     """The class of each frame on the best path, int32 [T, B], and that path's log score [B].
 
     The padding is 0. A sequence without a path is all 0, with the score -infinity.
+
+    Example:
+        >>> from returnn_tf import native_ops
+        >>> log_probs = tf.math.log([[[0.9, 0.1]], [[0.2, 0.8]]])  # two frames; label 0 and the blank
+        >>> automata = native_ops.ctc_automata([[0]], [1], blank_index=1)
+        >>> native_ops.viterbi(log_probs, [2], automata)[0].numpy().tolist()
+        [[0], [1]]
     """
     args = Arguments("viterbi")
     inputs = _inputs(args, scores, lengths, automata)
     ops = _library.ops_for(args.dtype, "viterbi")
-    path, log_prob = ops.returnn_viterbi(*inputs) if ops else twin.viterbi(*args.checked(*inputs))
+    path, log_prob = ops.returnn_viterbi(*inputs) if ops else fallback.viterbi(*args.checked(*inputs))
     return args.shaped(path, "T B"), args.shaped(log_prob, "B")
 
 
@@ -63,7 +85,13 @@ def viterbi(scores: tf.Tensor, lengths: tf.Tensor, automata: Automata) -> tuple[
 def ctc_automata(
     targets: tf.Tensor, target_lengths: tf.Tensor, blank_index: int, *, label_loop: bool = True
 ) -> Automata:
-    """The CTC alignments of `targets` [B, L]. Without `label_loop`, each label takes one frame (the RNA topology)."""
+    """The CTC alignments of `targets` [B, L]. Without `label_loop`, each label takes one frame (the RNA topology).
+
+    Example:
+        >>> from returnn_tf import native_ops
+        >>> native_ops.ctc_automata([[0, 1], [1, 0]], [2, 1], blank_index=2).arcs.shape[0]
+        2
+    """
     args = Arguments("ctc_automata")
     targets, lengths = args.checked(
         args.ints("targets", targets, "B L"), args.ints("target_lengths", target_lengths, "B")

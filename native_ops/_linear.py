@@ -11,16 +11,22 @@ import tensorflow as tf
 from returnn_tf.native_ops import _library
 from returnn_tf.native_ops._arguments import Arguments, input_gradients
 from returnn_tf.native_ops._packed_linear import PackedLinear
-from returnn_tf.native_ops.twins import lstm as twin
+from returnn_tf.native_ops.fallbacks import lstm as fallback
 
 
 @tf.autograph.experimental.do_not_convert
 def linear(x: tf.Tensor, weights: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
-    """`x` [T, B, I] times `weights` [I, O]. The frames beyond `lengths` [B] cost nothing, and give 0."""
+    """`x` [T, B, I] times `weights` [I, O]. The frames beyond `lengths` [B] cost nothing, and give 0.
+
+    Example:
+        >>> from returnn_tf import native_ops
+        >>> native_ops.linear(tf.ones([2, 1, 3]), tf.ones([3, 1]), lengths=[1]).numpy().tolist()
+        [[[3.0]], [[0.0]]]
+    """
     args = Arguments("linear")
     inputs = args.floats("x", x, "T B I"), args.floats("weights", weights, "I O"), args.ints("lengths", lengths, "B")
     ops = _library.ops_for(args.dtype)
-    return args.shaped(ops.returnn_project(*inputs) if ops else twin.project(*args.checked(*inputs)), "T B O")
+    return args.shaped(ops.returnn_project(*inputs) if ops else fallback.project(*args.checked(*inputs)), "T B O")
 
 
 @tf.RegisterGradient("ReturnnProject")
@@ -49,6 +55,12 @@ class LoopedLinear:
     A plain product adds a matrix as large as the weights to their gradient in each step. Here a step only notes its
     input and the gradient of its output, and one product after the loop gives the gradient of the weights. The notes
     travel as the gradient of a list of zeros, from which each step reads.
+
+    Example:
+        >>> from returnn_tf import native_ops
+        >>> product = native_ops.LoopedLinear(tf.ones([3, 1]), steps=5, rows=2)
+        >>> product(tf.ones([2, 3]), step=0).numpy().tolist()
+        [[3.0], [3.0]]
     """
 
     def __init__(self, weights: tf.Tensor, steps: int | tf.Tensor, rows: int | tf.Tensor) -> None:

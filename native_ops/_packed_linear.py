@@ -15,6 +15,11 @@ class PackedLinear:
 
     `tf.matmul` copies the weights into the order of its kernel in every call, which takes long beside a product with
     few rows. Here that happens once, in the constructor: call it outside the loop.
+
+    Example:
+        >>> from returnn_tf import native_ops
+        >>> native_ops.PackedLinear(tf.ones([3, 1]), tf.ones([1]))(tf.ones([2, 3])).numpy().tolist()
+        [[4.0], [4.0]]
     """
 
     def __init__(self, weights: tf.Tensor, bias: tf.Tensor | None = None) -> None:

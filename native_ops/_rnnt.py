@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from returnn_tf.native_ops import _library
 from returnn_tf.native_ops._arguments import Arguments, input_gradients
-from returnn_tf.native_ops.twins import rnnt as twin
+from returnn_tf.native_ops.fallbacks import rnnt as fallback
 
 _FLAGS = ("monotonic", "label_repeats", "logits_normalized")
 
@@ -31,11 +31,17 @@ def rnnt_loss(
 
     The softmax is part of the op, unless `logits_normalized` says that the logits are log probabilities already.
     A sequence that cannot be aligned has loss 0 and gradient 0.
+
+    Example:
+        >>> from returnn_tf import native_ops
+        >>> loss = native_ops.rnnt_loss(tf.zeros([1, 1, 2, 2]), [1], [[0]], [1])  # the label, then the blank
+        >>> round(float(tf.exp(-loss[0])), 2)
+        0.25
     """
     args, flags = Arguments("rnnt_loss"), _flags("rnnt_loss", monotonic, label_repeats, logits_normalized)
     inputs = args.alignment("B T L+1 V", logits, logit_lengths, targets, target_lengths, blank_index)
     ops = _library.ops_for(args.dtype, "rnnt_loss")
-    loss = ops.returnn_rnnt_loss(*inputs, **flags)[0] if ops else twin.rnnt_loss(*args.checked(*inputs), **flags)
+    loss = ops.returnn_rnnt_loss(*inputs, **flags)[0] if ops else fallback.rnnt_loss(*args.checked(*inputs), **flags)
     return args.shaped(loss, "B")
 
 
@@ -54,13 +60,18 @@ def rnnt_best_path(
     """The classes along the likeliest alignment, int32 [B, T + L] or, if `monotonic`, [B, T]; its log probability [B].
 
     The padding is blank. A sequence that cannot be aligned is all blank, with log probability -infinity.
+
+    Example:
+        >>> from returnn_tf import native_ops
+        >>> native_ops.rnnt_best_path(tf.zeros([1, 1, 2, 2]), [1], [[0]], [1])[0].numpy().tolist()
+        [[0, 1]]
     """
     args, flags = Arguments("rnnt_best_path"), _flags("rnnt_best_path", monotonic, label_repeats, logits_normalized)
     inputs = args.alignment("B T L+1 V", logits, logit_lengths, targets, target_lengths, blank_index)
     if ops := _library.ops_for(args.dtype, "rnnt_best_path"):
         path, log_prob = ops.returnn_rnnt_best_path(*inputs, **flags)
     else:
-        path, log_prob = twin.rnnt_best_path(*args.checked(*inputs), **flags)
+        path, log_prob = fallback.rnnt_best_path(*args.checked(*inputs), **flags)
     path = args.shaped(path, "B N")
     if monotonic:
         path = args.shaped(path[:, : tf.shape(inputs[0])[1]], "B T")

@@ -1,4 +1,4 @@
-"""`python -m returnn_tf.native_ops.gpu` builds the glue, and compares each CUDA kernel with its twin on the GPU."""
+"""`python -m returnn_tf.native_ops.gpu` builds the glue, and compares each CUDA kernel with its fallback on the GPU."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def main() -> int:
         return 2
     faults = {(name, dtype): gpu.fault(name, dtype) for name, dtypes in DTYPES.items() for dtype in dtypes}
     for (name, dtype), fault in faults.items():
-        print(f"{name:16}{dtype.name:10}{fault or 'agrees with its twin'}")
+        print(f"{name:16}{dtype.name:10}{fault or 'agrees with its fallback'}")
     return int(any(faults.values()))
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from returnn_tf.native_ops.twins.automata import checked_arcs
-from returnn_tf.native_ops.twins.common import after, checked_blank, checked_lengths, checked_targets
+from returnn_tf.native_ops.fallbacks.automata import checked_arcs
+from returnn_tf.native_ops.fallbacks.common import after, checked_blank, checked_lengths, checked_targets
 
 _Tensors = tuple[tf.Tensor, ...]
 

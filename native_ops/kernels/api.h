@@ -271,6 +271,19 @@ typedef struct {
 } RtfCtcGreedyDecode;
 RtfStatus rtf_ctc_greedy_decode(const RtfCtcGreedyDecode* args);
 
+/* The likeliest label sequence that a prefix beam search finds. A label may last several frames. The softmax is part of
+ * the op. If every sequence has probability 0 or NaN, the result is empty.
+ */
+typedef struct {
+  int64_t frames, batch, classes; /* T, B, V */
+  int32_t blank_index, beam_width;
+  const float* logits;          /* [T, B, V] */
+  const int32_t* logit_lengths; /* [B] */
+  int32_t* labels;              /* [B, T] padded with 0 */
+  int32_t* lengths;             /* [B] */
+} RtfCtcBeamSearch;
+RtfStatus rtf_ctc_beam_search(const RtfCtcBeamSearch* args);
+
 /* The inputs that the transducer loss and its best path share. Node (t, u) is frame t after u labels; a path starts at
  * (0, 0). With T and L the lengths of its sequence, it ends at (T, L). Three kinds of arc leave a node with t < T:
  *   0 blank:  to (t + 1, u), with the class blank_index;

@@ -22,6 +22,8 @@ std::optional<Api> look_up() {
   if (!api.name) return std::nullopt;
   RTF_TF_FUNCTIONS(RTF_LOOK_UP)
 #undef RTF_LOOK_UP
+  api.GetInputTensorFromVariable = reinterpret_cast<decltype(api.GetInputTensorFromVariable)>(
+      dlsym(library ? library : RTLD_DEFAULT, "TF_GetInputTensorFromVariable"));
   return api;
 }
 

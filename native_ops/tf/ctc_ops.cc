@@ -117,5 +117,32 @@ const Op kCtcGreedyDecode{
 };
 const Registration<kCtcGreedyDecode> ctc_greedy_decode;
 
+RtfStatus run_ctc_beam_search(const Call& call) {
+  const RtfCtcBeamSearch args{
+      .frames = call.size('T'),
+      .batch = call.size('B'),
+      .classes = call.size('V'),
+      .blank_index = *call.ints("blank_index"),
+      .beam_width = *call.ints("beam_width"),
+      .logits = call.floats("logits"),
+      .logit_lengths = call.ints("logit_lengths"),
+      .labels = call.ints("labels"),
+      .lengths = call.ints("lengths"),
+  };
+  return rtf_ctc_beam_search(&args);
+}
+
+const Op kCtcBeamSearch{
+    .name = "ReturnnCtcBeamSearch",
+    .title = "ctc_beam_search",
+    .inputs = {{"logits", kFloat, "T B V"},
+               {"logit_lengths", kInt32, "B"},
+               {"blank_index", kInt32, ""},
+               {"beam_width", kInt32, ""}},
+    .outputs = {{"labels", kInt32, "B T"}, {"lengths", kInt32, "B"}},
+    .run = run_ctc_beam_search,
+};
+const Registration<kCtcBeamSearch> ctc_beam_search;
+
 }  // namespace
 }  // namespace rtf::tf

@@ -3,8 +3,14 @@
 #include <algorithm>
 #include <cctype>
 #include <cstdio>
+#include <cstring>
 #include <memory>
 #include <numeric>
+
+#ifndef __APPLE__
+#include <dlfcn.h>
+#include <link.h>
+#endif
 
 #include "kernels/runtime/errors.h"
 
@@ -53,7 +59,8 @@ void check_not_huge(const char* name, const std::vector<int64_t>& shape) {
 void compute(void* state, Context* context) {
   const Node& node = *static_cast<Node*>(state);
   RtfStatus ran = RTF_OK;
-  const RtfStatus prepared = guarded([&] { ran = node.op.run(Call(node, context)); });
+  const RtfStatus prepared =
+      guarded([&] { ran = node.op.run ? node.op.run(Call(node, context)) : node.op.run_variadic(context); });
   if (prepared == RTF_OK && ran == RTF_OK) return;
   const bool invalid = prepared == RTF_INVALID_ARGUMENT || ran == RTF_INVALID_ARGUMENT;
   const std::string message = std::string(node.op.title) + ": " + rtf_last_error();
@@ -62,10 +69,25 @@ void compute(void* state, Context* context) {
   api()->OpKernelContext_Failure(context, status.get());
 }
 
+bool is_list(const Argument& argument) { return argument.layout[0] == '#'; }
+
+// The attribute that holds the length of a list.
+std::string count_name(const Argument& list) { return std::string("num_") + list.name; }
+
 std::string declaration(const Argument& argument) {
-  return std::string(argument.name) + (argument.type == kAnyFloat ? ": T"
-                                       : argument.type == kFloat  ? ": float"
-                                                                  : ": int32");
+  const char* type = argument.type == kAnyFloat   ? "T"
+                     : argument.type == kFloat    ? "float"
+                     : argument.type == kInt64    ? "int64"
+                     : argument.type == kVariable ? "resource"
+                                                  : "int32";
+  return std::string(argument.name) + ": " + (is_list(argument) ? count_name(argument) + " * " : "") + type;
+}
+
+// TensorFlow calls this before a variable is changed whose old value some other op still reads.
+void copy_variable(Context*, Tensor* from, Tensor* to) {
+  std::memcpy(api()->TensorData(to), api()->TensorData(from), api()->TensorByteSize(from));
+  api()->DeleteTensor(from);
+  api()->DeleteTensor(to);
 }
 
 bool takes_any_float(const Op& op) {
@@ -87,10 +109,20 @@ Call::Call(const Node& node, Context* context) : node_(node), context_(context) 
   const Op& op = node.op;
   const OwnedStatus status = new_status();
   sizes_.fill(-1);
+  for (size_t index = 0; index < op.int_attributes.size(); ++index) {
+    const auto [name, letter] = op.int_attributes[index];
+    if (letter && node.ints[index] < 0) fail(name, " is ", node.ints[index], ", but must not be negative");
+    if (letter) sizes_[letter - 'A'] = node.ints[index];
+  }
+  const auto position = [&](size_t input) { return std::accumulate(&node.counts[0], &node.counts[0] + input, 0); };
   // Each handle is dropped at once: TensorFlow lets an output take over an input only if nothing else refers to it.
   for (size_t index = 0; index < op.inputs.size(); ++index) {
+    if (is_list(op.inputs[index])) {
+      read_list(op.inputs[index], position(index), node.counts[index]);
+      continue;
+    }
     Tensor* handle = nullptr;
-    api()->GetInput(context, index, &handle, status.get());
+    api()->GetInput(context, position(index), &handle, status.get());
     if (failed(status)) fail(api()->Message(status.get()));
     const OwnedTensor tensor(handle, api()->DeleteTensor);
     std::vector<int64_t> shape(api()->NumDims(handle));
@@ -105,10 +137,11 @@ Call::Call(const Node& node, Context* context) : node_(node), context_(context) 
   }
   for (size_t index = 0; index < op.outputs.size(); ++index) {
     const Argument& output = op.outputs[index];
+    if (output.layout[0] == '?') continue;
     const std::vector<int64_t> shape = shape_of(output);
     std::vector<int> donors;
     for (size_t input = 0; output.overwrites && input < op.inputs.size(); ++input) {
-      if (data_[input].first == output.overwrites) donors.push_back(input);
+      if (op.inputs[input].name == std::string_view(output.overwrites)) donors.push_back(position(input));
     }
     const OwnedTensor tensor(api()->ForwardInputOrAllocateOutput(context, donors.data(), donors.size(), index,
                                                                  shape.data(), shape.size(), nullptr, status.get()),
@@ -116,6 +149,44 @@ Call::Call(const Node& node, Context* context) : node_(node), context_(context) 
     if (failed(status)) throw std::runtime_error(api()->Message(status.get()));
     data_.emplace_back(output.name, api()->TensorData(tensor.get()));
   }
+}
+
+void Call::read_list(const Argument& input, int first, int count) {
+  int64_t& size = sizes_[input.layout[1] - 'A'];
+  if (size >= 0 && size != count) fail(input.name, " has ", count, " tensors, but must have ", size);
+  size = count;
+  std::vector<Buffer>& buffers = lists_.emplace_back(input.name, std::vector<Buffer>()).second;
+  const OwnedStatus status = new_status();
+  for (int index = first; index < first + count; ++index) {
+    Tensor* handle = nullptr;
+    if (input.type != kVariable) {
+      api()->GetInput(context_, index, &handle, status.get());
+    } else if (api()->GetInputTensorFromVariable) {
+      api()->GetInputTensorFromVariable(context_, index, true, false, false, copy_variable, &handle, status.get());
+    }
+    if (!handle) fail("cannot read ", input.name, "[", index - first, "]. ", api()->Message(status.get()));
+    const OwnedTensor tensor(handle, api()->DeleteTensor);
+    if (api()->TensorType(handle) != kFloat) fail(input.name, "[", index - first, "] is not float32");
+    buffers.push_back({static_cast<float*>(api()->TensorData(handle)), int64_t(api()->TensorByteSize(handle) / 4)});
+  }
+}
+
+const std::vector<Buffer>& Call::list(std::string_view name) const {
+  for (const auto& [known, buffers] : lists_) {
+    if (known == name) return buffers;
+  }
+  fail("the op has no list ", name);
+}
+
+int64_t Call::int_attribute(std::string_view name) const {
+  const auto& all = node_.op.int_attributes;
+  const auto is_named = [name](const IntAttribute& each) { return each.name == name; };
+  return node_.ints.at(std::find_if(all.begin(), all.end(), is_named) - all.begin());
+}
+
+float Call::float_attribute(std::string_view name) const {
+  const auto& names = node_.op.float_attributes;
+  return node_.floats.at(std::find(names.begin(), names.end(), name) - names.begin());
 }
 
 int64_t Call::rows() const {
@@ -185,21 +256,82 @@ std::vector<int64_t> Call::shape_of(const Argument& argument) const {
 void* create_node(const Op& op, const CudaKernel* cuda, Construction* construction) {
   Node* node = new Node{op, cuda, std::vector<unsigned char>(op.flags.size())};
   const OwnedStatus status = new_status();
-  for (size_t index = 0; index < op.flags.size(); ++index) {
-    api()->OpKernelConstruction_GetAttrBool(construction, op.flags[index], &node->flags[index], status.get());
+  const auto read = [&](auto getter, const char* name, auto& value) {
+    getter(construction, name, &value, status.get());
     if (failed(status)) api()->OpKernelConstruction_Failure(construction, status.get());
+  };
+  for (size_t index = 0; index < op.flags.size(); ++index) {
+    read(api()->OpKernelConstruction_GetAttrBool, op.flags[index], node->flags[index]);
+  }
+  for (const IntAttribute& each : op.int_attributes) {
+    read(api()->OpKernelConstruction_GetAttrInt64, each.name, node->ints.emplace_back());
+  }
+  for (const char* name : op.float_attributes) {
+    read(api()->OpKernelConstruction_GetAttrFloat, name, node->floats.emplace_back());
+  }
+  for (const Argument& input : op.inputs) {
+    int64_t& count = node->counts.emplace_back(1);
+    if (is_list(input)) read(api()->OpKernelConstruction_GetAttrInt64, count_name(input).c_str(), count);
   }
   return node;
 }
 
+extern "C" __attribute__((visibility("default"))) bool rtf_has_registered(const char* name) {
+  const auto is_named = [name](const Factories& each) { return each.op.name == std::string_view(name); };
+  return std::any_of(registered_ops().begin(), registered_ops().end(), is_named);
+}
+
+using HasRegistered = bool (*)(const char* name);
+
+// That function of each loaded library that is built from this file, as users' own ops are too.
+static std::vector<HasRegistered> find_libraries() {
+  std::vector<HasRegistered> found;
+#ifndef __APPLE__
+  std::vector<std::string> paths;
+  const auto add_path = [](dl_phdr_info* info, size_t, void* list) {
+    static_cast<std::vector<std::string>*>(list)->emplace_back(info->dlpi_name);
+    return 0;
+  };
+  dl_iterate_phdr(add_path, &paths);
+  for (const std::string& path : paths) {
+    void* library = dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+    if (!library) continue;
+    void* function = dlsym(library, "rtf_has_registered");
+    if (function) found.push_back(reinterpret_cast<HasRegistered>(function));
+    dlclose(library);
+  }
+#endif
+  return found;
+}
+
+// Job managers hand RASR this library under several names, and TensorFlow refuses to run a kernel that it has twice.
+static bool another_copy_has_registered(const char* name) {
+  static const std::vector<HasRegistered> libraries = find_libraries();
+  return std::any_of(libraries.begin(), libraries.end(), [name](HasRegistered ask) { return ask(name); });
+}
+
 void register_op(const Factories& factories) {
-  if (!api()) return;
+  if (!api() || another_copy_has_registered(factories.op.name)) return;
   registered_ops().push_back(factories);
   const Op& op = factories.op;
   OpBuilder* builder = api()->NewOpDefinitionBuilder(op.name);
   for (const Argument& input : op.inputs) api()->OpDefinitionBuilderAddInput(builder, declaration(input).c_str());
   for (const Argument& output : op.outputs) api()->OpDefinitionBuilderAddOutput(builder, declaration(output).c_str());
-  for (const char* flag : op.flags) api()->OpDefinitionBuilderAddAttr(builder, (std::string(flag) + ": bool").c_str());
+  const auto add_attribute = [&](const std::string& name, const char* type) {
+    api()->OpDefinitionBuilderAddAttr(builder, (name + ": " + type).c_str());
+  };
+  for (const char* flag : op.flags) add_attribute(flag, "bool");
+  for (const IntAttribute& each : op.int_attributes) add_attribute(each.name, "int");
+  for (const char* name : op.float_attributes) add_attribute(name, "float");
+  for (const Argument& input : op.inputs) {
+    if (is_list(input)) add_attribute(count_name(input), "int >= 0");
+  }
+  if (op.run_variadic) {
+    api()->OpDefinitionBuilderAddInput(builder, "inputs: types");
+    api()->OpDefinitionBuilderAddOutput(builder, "outputs: num_outputs * float");
+    add_attribute("types", "list(type)");
+    add_attribute("num_outputs", "int >= 1");
+  }
   if (takes_any_float(op)) api()->OpDefinitionBuilderAddAttr(builder, "T: {float, half, bfloat16} = DT_FLOAT");
   // The C API cannot compute with sizes, so the Python wrappers set the static shapes.
   api()->OpDefinitionBuilderSetShapeInferenceFunction(builder, api()->ShapeInferenceContextSetUnknownShape);

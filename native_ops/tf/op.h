@@ -3,6 +3,8 @@
 #pragma once
 
 #include <array>
+#include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -19,10 +21,23 @@ struct Argument {
   DataType type;
   // Axes such as "T B 4H" or "T+L L+1": sums of terms, each a factor, a capital letter, or both. The inputs must agree
   // on each letter's size. In an input, only the first term of an axis may have a new letter. A first axis "*" stands
-  // for any number of axes, which a kernel sees as one. An input "=K" is a scalar that gives the size K.
+  // for any number of axes, which a kernel sees as one. An input "=K" is a scalar that gives the size K. An input
+  // "#K" is a list of K tensors of any shapes. An output "?" is not allocated: the op sets it by itself.
   const char* layout;
   // For an output: an input of the same shape whose memory it takes over if no other op needs that.
   const char* overwrites = nullptr;
+};
+
+// An attribute that is a whole number. Unlike a scalar input, it adds no op to the graph.
+struct IntAttribute {
+  const char* name;
+  char size = 0;  // the letter whose size it gives, if any
+};
+
+// One tensor of a list.
+struct Buffer {
+  float* data;
+  int64_t size;
 };
 
 class Call;
@@ -34,6 +49,10 @@ struct Op {
   std::vector<const char*> flags;  // bool attributes
   RtfStatus (*run)(const Call&);
   bool gpu_only = false;
+  std::vector<IntAttribute> int_attributes{};
+  std::vector<const char*> float_attributes{};
+  // In place of all the above, for an op that takes any tensors, and makes its `num_outputs` float outputs itself.
+  RtfStatus (*run_variadic)(Context*) = nullptr;
 };
 
 // What an op needs to run on a GPU. The parts come from two other libraries; see native_ops/gpu/.
@@ -43,11 +62,16 @@ struct CudaKernel {
   bool (*allows_tf32)();
 };
 
-// An op with the values of its flags.
+// An op with the values of its attributes.
 struct Node {
   const Op& op;
   const CudaKernel* cuda;  // null on the CPU
   std::vector<unsigned char> flags;
+  std::vector<int64_t> ints{};
+  std::vector<float> floats{};
+  std::vector<int64_t> counts{};          // of the tensors in each input
+  mutable std::shared_ptr<void> state{};  // What the op keeps from run to run,
+  mutable std::mutex mutex{};             // and the lock on that.
 };
 
 // One run of an op, with its inputs checked and its outputs allocated.
@@ -55,11 +79,17 @@ class Call {
  public:
   Call(const Node& node, Context* context);
 
+  const Node& node() const { return node_; }
+  Context* context() const { return context_; }
   int64_t size(char letter) const { return sizes_[letter - 'A']; }
   int64_t rows() const;  // the size of "*"
   bool flag(std::string_view name) const;
+  int64_t int_attribute(std::string_view name) const;
+  float float_attribute(std::string_view name) const;
   float* floats(std::string_view name) const { return static_cast<float*>(data(name)); }
   int32_t* ints(std::string_view name) const { return static_cast<int32_t*>(data(name)); }
+  int64_t* longs(std::string_view name) const { return static_cast<int64_t*>(data(name)); }
+  const std::vector<Buffer>& list(std::string_view name) const;
 
   // Runs `cpu_kernel`, or on a GPU its counterpart.
   template <typename Args>
@@ -70,6 +100,7 @@ class Call {
  private:
   RtfStatus run_on_gpu(const void* args) const;
   void* data(std::string_view name) const;
+  void read_list(const Argument& input, int first, int count);
   void check_shape(const Argument& input, const std::vector<int64_t>& shape);
   std::vector<int64_t> shape_of(const Argument& argument) const;
 
@@ -79,6 +110,7 @@ class Call {
   std::array<int64_t, 26> sizes_;                         // by letter; -1 until an input has it
   std::optional<std::vector<int64_t>> leading_;           // the axes of "*"
   std::vector<std::pair<std::string_view, void*>> data_;  // by name; the context owns the memory
+  std::vector<std::pair<std::string_view, std::vector<Buffer>>> lists_;
 };
 
 // An op, and how TensorFlow makes a Node of it for each kind of device.

@@ -1,5 +1,7 @@
 """The CUDA LSTM and its gradient against NumPy in float64."""
 
+import ctypes
+
 import numpy as np
 import pytest
 from cuda_devices import TOLERANCES, assert_close, rounded
@@ -31,16 +33,16 @@ def reference(reverse, x, w, bias, lengths, h0, c0, d_y, d_h, d_c):
     for t in range(len(x))[:: -1 if reverse else 1]:
         real = t < lengths
         cell, *rest = np.split(x[t, real] + h[real] @ w + bias, 4, axis=1)
-        cell, (admit, keep, emit) = np.tanh(cell), 1 / (1 + np.exp(-np.array(rest)))
-        before, c[real] = c[real], keep * c[real] + admit * cell
-        y[t, real] = h[real] = emit * np.tanh(c[real])
-        history.append((t, real, cell, admit, keep, emit, before, np.tanh(c[real])))
-    for t, real, cell, admit, keep, emit, before, squashed in history[::-1]:
+        cell, (input_gate, forget_gate, output_gate) = np.tanh(cell), 1 / (1 + np.exp(-np.array(rest)))
+        before, c[real] = c[real], forget_gate * c[real] + input_gate * cell
+        y[t, real] = h[real] = output_gate * np.tanh(c[real])
+        history.append((t, real, cell, input_gate, forget_gate, output_gate, before, np.tanh(c[real])))
+    for t, real, cell, input_gate, forget_gate, output_gate, before, squashed in history[::-1]:
         d_out = d_h[real] + d_y[t, real]
-        d_cell = d_c[real] + d_out * emit * (1 - squashed**2)
-        slopes = np.hstack([1 - cell**2, *(gate * (1 - gate) for gate in (admit, keep, emit))])
-        d_x[t, real] = slopes * np.hstack([d_cell * admit, d_cell * cell, d_cell * before, d_out * squashed])
-        d_h[real], d_c[real] = d_x[t, real] @ w.T, d_cell * keep
+        d_cell = d_c[real] + d_out * output_gate * (1 - squashed**2)
+        slopes = np.hstack([1 - cell**2, *(gate * (1 - gate) for gate in (input_gate, forget_gate, output_gate))])
+        d_x[t, real] = slopes * np.hstack([d_cell * input_gate, d_cell * cell, d_cell * before, d_out * squashed])
+        d_h[real], d_c[real] = d_x[t, real] @ w.T, d_cell * forget_gate
     return {"y": y, "h": h, "c": c, "d_x": d_x, "d_h0": d_h, "d_c0": d_c}
 
 
@@ -96,6 +98,16 @@ def test_it_goes_step_by_step_only_where_the_card_is_too_small_or_refuses(emulat
     check(emulated, rng, (3, 9, 20))
     # Each direction packs its weights first.
     assert (emulated.card.cooperative_launches, emulated.card.launches) == ((2, 4) if persistent else (0, 10))
+
+
+@pytest.mark.parametrize("shared_bytes", [20_000, 2**16])
+def test_the_form_is_foretold(emulated, rng, shared_bytes):
+    emulated.card.shared_bytes, foretold = shared_bytes, ctypes.c_bool()
+    for units in 9, 40, 65:
+        emulated.card.cooperative_launches = 0
+        assert not emulated.library.rtf_cuda_lstm_is_persistent(units, 0, ctypes.byref(foretold))
+        check(emulated, rng, (1, 3, units))
+        assert foretold.value == (emulated.card.cooperative_launches == 2)
 
 
 def test_the_bits_depend_on_neither_the_run_nor_the_form(device, rng):

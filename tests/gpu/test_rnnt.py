@@ -94,7 +94,7 @@ def test_many_classes(device, rng, dtype):
     check(device, rng, make_inputs(rng, [(4, 35), (9, 2)], 301, 7, dtype), dtype)
 
 
-@pytest.mark.parametrize("sizes", [[], [(0, 0), (0, 2)], [(1030, 1)], [(2, 515)]], ids=str)
+@pytest.mark.parametrize("sizes", [[], [(0, 0), (0, 2)], [(1030, 1)], [(2, 515)], [(6, 40), (3, 9), (5, 2)]], ids=str)
 def test_empty_batches_many_frames_and_more_states_than_threads(device, rng, sizes):
     check(device, rng, make_inputs(rng, sizes, 5))
 

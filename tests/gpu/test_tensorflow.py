@@ -15,9 +15,13 @@ from cuda_library import ROOT
 from returnn_tf import native_ops
 from returnn_tf.base import UserError
 from returnn_tf.native_ops import _library
+from returnn_tf.native_ops.gpu import guard
 from returnn_tf.native_ops.gpu.placement import DTYPES, Gpu
 
-pytestmark = pytest.mark.skipif(not native_ops.library_path(), reason="the native ops are not built")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not native_ops.library_path(), reason="the native ops are not built"),
+]
 
 
 @pytest.fixture
@@ -71,7 +75,7 @@ def test_an_unknown_name_in_the_switch_is_an_error(pretend_gpu):
         uniform_ctc_loss()
 
 
-def test_without_the_kernels_the_twin_serves_with_one_warning(pretend_gpu, warnings):
+def test_without_the_kernels_the_fallback_serves_with_one_warning(pretend_gpu, warnings):
     pretend_gpu("ctc_loss")
     assert native_ops_in_a_trace() == {"ReturnnEditDistance"}
     assert uniform_ctc_loss() == pytest.approx(-np.log(0.75))
@@ -101,7 +105,7 @@ def crash(loss):
     ("spoil", "reason"),
     [
         (lambda loss: loss, None),
-        (lambda loss: 1.01 * loss, "result 1 of 2 differs from the twin's by 1.00%"),
+        (lambda loss: 1.01 * loss, "result 1 of 2 differs from the fallback's by 1.00%"),
         (lambda loss: np.nan * loss, "by nan%"),
         (wrong_gradient, "result 2 of 2 differs"),
         (crash, "no kernel image"),
@@ -120,6 +124,17 @@ def test_the_guard_lets_only_a_right_kernel_pass(pretend_gpu, warnings, spoil, r
     assert [reason in warning for warning in warnings] == ([True] if reason else [])
 
 
+@pytest.mark.parametrize(("name", "units"), [("lstm", 48), ("ctc_loss", None), ("rnnt_loss", None)])
+def test_the_guard_sees_a_fault_that_only_larger_inputs_show(name, units):
+    def spoilt(x, *inputs, **flags):
+        first, *rest = getattr(_library.ops(), f"returnn_{name}")(x, *inputs, **flags)
+        return first * (1.02 if max(x.shape) > 100 else 1.0), *rest
+
+    guard.check(name, _library.ops(), tf.float32, "CPU", units)
+    with pytest.raises(guard.MismatchError, match=r"by 2\.00%"):
+        guard.check(name, SimpleNamespace(**{f"returnn_{name}": spoilt}), tf.float32, "CPU", units)
+
+
 def test_the_real_glue_runs_the_emulated_kernels(emulated_path):
     paths = [str(ROOT / "tests/support"), *filter(None, [os.environ.get("PYTHONPATH")])]
     settings = {"RETURNN_TF_CUDA": "1", "CUDA_VISIBLE_DEVICES": "", "XDG_CACHE_HOME": str(ROOT / "build/cache")}
@@ -127,4 +142,4 @@ def test_the_real_glue_runs_the_emulated_kernels(emulated_path):
     environment = os.environ | settings | {"PYTHONPATH": os.pathsep.join(paths)}
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.count("agrees with its twin") == sum(map(len, DTYPES.values()))
+    assert result.stdout.count("agrees with its fallback") == sum(map(len, DTYPES.values()))

@@ -3,7 +3,10 @@
 test_tensorflow.py starts this in a process of its own, because a kernel cannot be unregistered.
 """
 
+import logging
+import os
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -46,13 +49,30 @@ def check_a_traced_model(card):
         actual = traced_gradients(inputs, [4, 0, 3], reverse)
         assert card.cooperative_launches == launches + 4  # the guard and the model, forward and backward
         wanted = traced_gradients([array.astype(float) for array in inputs], [4, 0, 3], reverse)
-        for ours, twins in zip(actual, wanted, strict=True):
-            assert_close(ours, twins, tolerance)
+        for ours, fallbacks in zip(actual, wanted, strict=True):
+            assert_close(ours, fallbacks, tolerance)
 
     inputs = [tf.constant(array, tf.float32) for array in arrays]
     exact = model(*inputs, [4, 0, 3], False)
     tf.config.experimental.enable_tensor_float_32_execution(True)
     assert 0 < np.abs(model(*inputs, [4, 0, 3], False) - exact).max() < 1e-2
+
+
+def check_the_choice_of_the_lstm(card):
+    """Ours serves only in its persistent form, and below the limit."""
+    messages = []
+    logging.getLogger("returnn_tf").info = messages.append
+
+    def takes_ours(units):
+        with tf.Graph().as_default() as graph:
+            native_ops.lstm(tf.zeros([2, 1, 4 * units]), tf.zeros([units, 4 * units]), [2])
+        return "ReturnnLstm" in {op.type for op in graph.get_operations()}
+
+    too_many = 16 * card.multiprocessors + 1  # A block has at most 16 units.
+    assert not takes_ours(too_many) and "do not fit this card" in messages[-1]
+    with mock.patch.dict(os.environ, RETURNN_TF_CUDA_LSTM_UNITS="5"):
+        assert not takes_ours(5) and "slower from 5 units on" in messages[-1]
+    assert takes_ours(5)
 
 
 def check_errors():
@@ -89,7 +109,9 @@ if __name__ == "__main__":
     library, emulated = _library._library(), Emulated(emulated_library())
     emulated_gpu = Gpu(library.ops, library.kernels, emulated_library(), "CPU")
     _library.gpu = lambda: emulated_gpu
+    guard._large_probes = lambda name, units: []  # The emulation is too slow for them.
     check_a_traced_model(emulated.card)
+    check_the_choice_of_the_lstm(emulated.card)
     status = main()
     check_errors()
     check_registration_for_a_gpu(library)

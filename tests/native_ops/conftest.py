@@ -1,4 +1,4 @@
-"""Runs a test on the twins and on each instruction set that this CPU has."""
+"""Runs a test on the fallbacks and on each instruction set that this CPU has."""
 
 import ctypes
 
@@ -29,7 +29,7 @@ INSTRUCTION_SETS = _instruction_sets()
 
 
 def _use(name):
-    was_enabled = native_ops.set_enabled(name != "twin")
+    was_enabled = native_ops.set_enabled(name != "fallback")
     if name in INSTRUCTION_SETS:
         kernels = _kernels()
         default = kernels.rtf_isa()
@@ -40,7 +40,7 @@ def _use(name):
     native_ops.set_enabled(was_enabled)
 
 
-@pytest.fixture(params=["twin", *INSTRUCTION_SETS])
+@pytest.fixture(params=["fallback", *INSTRUCTION_SETS])
 def variant(request):
     """For tests of the arithmetic."""
     yield from _use(request.param)
@@ -52,7 +52,7 @@ def kernel(request):
     yield from _use(request.param)
 
 
-@pytest.fixture(params=["twin", *(["native"] if INSTRUCTION_SETS else [])])
+@pytest.fixture(params=["fallback", *(["native"] if INSTRUCTION_SETS else [])])
 def backend(request):
     """For tests that no instruction set has a bearing on."""
     yield from _use(request.param)

@@ -1,4 +1,4 @@
-"""Bad arguments give an error that names the op and the argument, from the kernels and the twins alike."""
+"""Bad arguments give an error that names the op and the argument, from the kernels and the fallbacks alike."""
 
 import inspect
 

@@ -44,7 +44,7 @@ def test_an_unknown_instruction_set_is_an_error():
 
 
 @pytest.mark.parametrize(("content", "reason"), [(None, "were not built"), (b"not a library", "do not load")])
-def test_without_a_library_the_twins_run_with_one_warning(tmp_path, monkeypatch, content, reason):
+def test_without_a_library_the_fallbacks_run_with_one_warning(tmp_path, monkeypatch, content, reason):
     path = tmp_path / "library.so"
     if content:
         path.write_bytes(content)

@@ -75,8 +75,8 @@ def test_layer_values_and_gradients(variant, rng, check, frames, lengths, featur
 
 @pytest.mark.parametrize(
     ("frames", "batch", "features", "units"),
-    [(3, 5, 1030, 261), (9, 250, 5, 17), (14, 26, 33, 40), (6, 1, 20, 520), (4, 2, 9, 300)],
-    ids=["deep", "tall", "all tile heights", "one wide row", "two wide rows"],
+    [(3, 5, 1030, 261), (9, 250, 5, 17), (14, 26, 33, 40), (6, 1, 20, 520), (4, 2, 9, 300), (5, 9, 3, 330)],
+    ids=["deep", "tall", "all tile heights", "one wide row", "two wide rows", "threads share the columns"],
 )
 def test_sizes_that_cross_blocks_and_threads(kernel, rng, check, frames, batch, features, units):
     lengths = (frames - np.arange(batch) % frames).astype(np.int32)

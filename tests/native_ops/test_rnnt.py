@@ -79,10 +79,37 @@ def results(logits, inputs, topology):
 
 
 @pytest.mark.parametrize("index", [0, 2])
-def test_long_sequences_match_the_twin_in_float64(kernel, index):
+def test_long_sequences_match_the_fallback_in_float64(kernel, index):
     logits, inputs, wanted = long_case(index)
     for found, expected in zip(results(tf.cast(logits, tf.float32), inputs, TOPOLOGIES[index]), wanted, strict=True):
         np.testing.assert_allclose(found, expected, 1e-5, 1e-4)
+
+
+@pytest.mark.parametrize(("frames", "labels"), [(1, 40), (3, 21), (17, 18)])
+def test_more_labels_than_frames_match_the_plain_recursion(variant, rng, value_and_gradients, frames, labels):
+    lengths, counts = np.int32([frames, max(frames - 1, 1)]), np.int32([labels, labels - 4])
+    targets, logits = rng.integers(0, 2, (2, labels), np.int32), rng.normal(size=(2, frames, labels + 1, 3))
+
+    def recursion(x, b, add):
+        alpha = np.full((lengths[b] + 1, counts[b] + 2), -np.inf)
+        alpha[0, 0] = 0
+        for t, u in np.ndindex(lengths[b], counts[b] + 1):
+            alpha[t + 1, u] = alpha[t, u] + x[b, t, u, 2]
+            alpha[t, u + 1] = add(alpha[t, u + 1], alpha[t, u] + x[b, t, u, targets[b, u % labels]])
+        return alpha[-1, -2]
+
+    inputs, flags = (lengths, targets, counts), {"logits_normalized": True}
+    loss, [gradient] = value_and_gradients(lambda x: native_ops.rnnt_loss(x, *inputs, **flags), [logits], np.ones(2))
+    path, best = map(np.array, native_ops.rnnt_best_path(np.float32(logits), *inputs, **flags))
+    step = 1e-5 * rng.normal(size=logits.shape)
+    for b in range(2):
+        wanted = [recursion(logits, b, add) for add in (np.logaddexp, max)]
+        np.testing.assert_allclose([-loss[b], best[b]], wanted, 1e-5, 1e-4)
+        change = wanted[0] - recursion(logits + step, b, np.logaddexp)
+        assert (gradient[b] * step[b]).sum() == pytest.approx(change, abs=1e-8)
+        steps = path[b, : lengths[b] + counts[b]]
+        t, u = (np.cumsum([0, *moves[:-1]]) for moves in (steps == 2, steps != 2))
+        assert logits[b, t, u, steps].sum() == pytest.approx(wanted[1], abs=1e-4)
 
 
 def test_ties_go_to_the_path_that_emits_earliest(backend):

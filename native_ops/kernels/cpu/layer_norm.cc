@@ -1,22 +1,17 @@
-// Layer normalisation. The gradient finds the moments again, which costs less than storing the normalised rows.
+// Layer and RMS normalisation. The gradient finds the moments again, which costs less than storing the normalised rows.
 #include <cmath>
-#include <vector>
 
-#include "kernels/cpu/simd.h"
-#include "kernels/runtime/threads.h"
+#include "kernels/cpu/real_rows.h"
 
 namespace rtf::RTF_ISA {
 namespace {
 
-// Each block has sums of its own, so that the total does not depend on the number of threads.
-constexpr int64_t kBlockRows = 32;
-
 struct Moments {
   float mean, inverse_deviation;
 
-  Moments(const float* x, int64_t size, float epsilon) {
+  Moments(const float* x, int64_t size, float epsilon, bool rms) {
     Floats sum{}, squares{};
-    for (int64_t i = 0; i < size; i += kLanes) sum += load(x + i, size - i);
+    for (int64_t i = 0; i < size && !rms; i += kLanes) sum += load(x + i, size - i);
     mean = sum_of_lanes(sum) / size;
     for (int64_t i = 0; i < size; i += kLanes) {
       const Floats centred = load(x + i, size - i, mean) - mean;
@@ -30,19 +25,12 @@ struct Moments {
   }
 };
 
-// Calls visit(block, row) for each row.
-template <typename Args, typename Visit>
-void for_each_row(const Args& p, Visit visit) {
-  parallel_for(ceil_div(p.rows, kBlockRows), threads_for(p.rows * p.features), [&](int64_t block) {
-    for (int64_t row = block * kBlockRows; row < std::min((block + 1) * kBlockRows, p.rows); ++row) visit(block, row);
-  });
-}
-
 // Writes the row's d_x, and adds its shares to `d_scale` and `d_bias`.
-void undo_row(const RtfLayerNormGrad& p, int64_t row, float* d_scale, float* d_bias) {
+void undo_row(const RtfFrameNorm& p, int64_t row, float* d_scale, float* d_bias) {
   const int64_t size = p.features;
   const float *x = p.x + row * size, *d_y = p.d_y + row * size, *scale = p.scale;
-  const Moments moments(x, size, p.epsilon);
+  float* d_x = p.d_x + row * size;
+  const Moments moments(x, size, p.epsilon, p.rms);
   Floats sum{}, slope{};
   for (int64_t i = 0; i < size; i += kLanes) {
     const int64_t count = size - i;
@@ -52,44 +40,63 @@ void undo_row(const RtfLayerNormGrad& p, int64_t row, float* d_scale, float* d_b
     sum += d_z;
     slope += d_z * z;
   }
-  const float mean = sum_of_lanes(sum) / size, mean_slope = sum_of_lanes(slope) / size;
+  const float mean = p.rms ? 0 : sum_of_lanes(sum) / size, mean_slope = sum_of_lanes(slope) / size;
   for (int64_t i = 0; i < size; i += kLanes) {
     const int64_t count = size - i;
     const Floats z = moments.normalized(x + i, count), d_z = load(d_y + i, count) * load(scale + i, count);
-    store(p.d_x + row * size + i, (d_z - mean - z * mean_slope) * moments.inverse_deviation, count);
+    store(d_x + i, (d_z - mean - z * mean_slope) * moments.inverse_deviation, count);
   }
 }
 
 }  // namespace
 
-void layer_norm(const RtfLayerNorm& p) {
-  for_each_row(p, [&](int64_t, int64_t row) {
+void frame_norm(const RtfFrameNorm& p) {
+  const RealRows rows(p.rows, p.features);
+  rows.for_each(0, [&](int64_t row, float*) {
     const int64_t size = p.features;
     const float *x = p.x + row * size, *scale = p.scale, *bias = p.bias;
     float* y = p.y + row * size;
-    const Moments moments(x, size, p.epsilon);
+    const Moments moments(x, size, p.epsilon, p.rms);
     for (int64_t i = 0; i < size; i += kLanes) {
       const int64_t count = size - i;
-      store(y + i, moments.normalized(x + i, count) * load(scale + i, count) + load(bias + i, count), count);
+      const Floats shift = bias ? load(bias + i, count) : Floats{};
+      store(y + i, moments.normalized(x + i, count) * load(scale + i, count) + shift, count);
     }
   });
+  rows.fill_padding(p.y, p.features);
+}
+
+void frame_norm_grad(const RtfFrameNorm& p) {
+  const int64_t size = p.features;
+  const RealRows rows(p.rows, size);
+  const auto totals = rows.sum(2 * size, [&](int64_t row, float* sums) { undo_row(p, row, sums, sums + size); });
+  rows.zero_padding(p.d_x, size);
+  std::copy_n(totals.data(), size, p.d_scale);
+  if (p.d_bias) std::copy_n(totals.data() + size, size, p.d_bias);
+}
+
+void layer_norm(const RtfLayerNorm& p) {
+  frame_norm({{p.rows, nullptr}, p.features, p.epsilon, false, p.x, p.scale, p.bias, p.y});
 }
 
 void layer_norm_grad(const RtfLayerNormGrad& p) {
-  const int64_t size = p.features, blocks = ceil_div(p.rows, kBlockRows);
-  std::vector<float> d_scales(blocks * size), d_biases(blocks * size);
-  for_each_row(p, [&](int64_t block, int64_t row) {
-    undo_row(p, row, d_scales.data() + block * size, d_biases.data() + block * size);
-  });
-  std::fill_n(p.d_scale, size, 0.f);
-  std::fill_n(p.d_bias, size, 0.f);
-  for (int64_t block = 0; block < blocks; ++block) {
-    for (int64_t i = 0; i < size; ++i) p.d_scale[i] += d_scales[block * size + i];
-    for (int64_t i = 0; i < size; ++i) p.d_bias[i] += d_biases[block * size + i];
-  }
+  frame_norm_grad({{p.rows, nullptr},
+                   p.features,
+                   p.epsilon,
+                   false,
+                   p.x,
+                   p.scale,
+                   nullptr,
+                   nullptr,
+                   p.d_y,
+                   p.d_x,
+                   p.d_scale,
+                   p.d_bias});
 }
 
 }  // namespace rtf::RTF_ISA
 
+RTF_EXPORT(frame_norm, RtfFrameNorm)
+RTF_EXPORT(frame_norm_grad, RtfFrameNorm)
 RTF_EXPORT(layer_norm, RtfLayerNorm)
 RTF_EXPORT(layer_norm_grad, RtfLayerNormGrad)

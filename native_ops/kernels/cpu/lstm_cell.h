@@ -12,18 +12,19 @@ constexpr double kCellCycles = 80.0 / kLanes;
 struct Gates {
   Floats cell, in, forget, out;
 
-  // From unit j on, of a row [4 * units].
-  static RTF_INLINE Gates read(const float* row, int64_t j, int64_t units) {
-    const int64_t count = units - j;
+  // From unit j on, of a row [4 * units]. A loop that knows its vector to be whole saves the checks by giving `count`.
+  static RTF_INLINE Gates read(const float* row, int64_t j, int64_t units) { return read(row, j, units, units - j); }
+  static RTF_INLINE Gates read(const float* row, int64_t j, int64_t units, int64_t count) {
     return {load(row + j, count), load(row + units + j, count), load(row + 2 * units + j, count),
             load(row + 3 * units + j, count)};
   }
 
-  RTF_INLINE void write(float* row, int64_t j, int64_t units) const {
-    store(row + j, cell, units - j);
-    store(row + units + j, in, units - j);
-    store(row + 2 * units + j, forget, units - j);
-    store(row + 3 * units + j, out, units - j);
+  RTF_INLINE void write(float* row, int64_t j, int64_t units) const { write(row, j, units, units - j); }
+  RTF_INLINE void write(float* row, int64_t j, int64_t units, int64_t count) const {
+    store(row + j, cell, count);
+    store(row + units + j, in, count);
+    store(row + 2 * units + j, forget, count);
+    store(row + 3 * units + j, out, count);
   }
 
   RTF_INLINE Gates operator+(const Gates& other) const {

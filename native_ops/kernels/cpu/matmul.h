@@ -68,8 +68,8 @@ class PackedFactor {
   const float* data_;
 };
 
-// c = a b, on all threads.
-void matmul(Factor a, Factor b, Product c);
+// c = a b, on all threads. A `bias` [c.cols] is added to each row.
+void matmul(Factor a, Factor b, Product c, const float* bias = nullptr);
 
 // About how long one thread takes for that many multiply-adds.
 constexpr double matmul_cycles(double rows, double depth, double cols) { return rows * depth * cols / (2 * kLanes); }

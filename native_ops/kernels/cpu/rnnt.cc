@@ -2,6 +2,7 @@
 //
 // The recursions count arcs, not frames. After n arcs, a path at position u is in frame n - u, or in frame n if it is
 // monotonic. Seen so, both forms are one lattice, and all positions of a step can be computed side by side.
+// The tables hold only the band of positions that a step can reach, so they are never much larger than T x L.
 #include <vector>
 
 #include "kernels/cpu/probability.h"
@@ -24,6 +25,10 @@ struct Grid {
 
   int64_t node(int64_t t, int64_t u) const { return (b * in.frames + t) * (in.max_labels + 1) + u; }
   int64_t step(int64_t t, int64_t u) const { return in.monotonic ? t : t + u; }
+
+  // After n steps, a path is at one of the `band` positions from first(n) on.
+  int64_t band() const { return std::min(frames, labels) + 1; }
+  int64_t first(int64_t n) const { return std::max<int64_t>(n - frames, 0); }
 
   // The positions begin..end - 1 of frame t lie on some path.
   int64_t begin(int64_t t) const { return in.monotonic ? std::max<int64_t>(labels - (frames - t), 0) : 0; }
@@ -88,50 +93,58 @@ class Lattice {
   bool is_finite = true;  // whether nothing is NaN or +infinity
 
   Lattice(const Grid& grid, const float* log_probs)
-      : width(round_up(grid.labels + 1, kLanes)), values_(grid.steps * kArcs * width + 1, -kInfinity) {
+      : width(round_up(grid.band(), kLanes)), grid_(grid), values_(grid.steps * kArcs * width + 2, -kInfinity) {
     grid.for_each_node([&](int64_t t, int64_t u) {
       for (int arc = 0; arc < kArcs; ++arc) {
-        const float log_prob = row(grid.step(t, u), arc)[u] = log_probs[kArcs * grid.node(t, u) + arc];
+        const float log_prob = at(t, u, arc) = log_probs[kArcs * grid.node(t, u) + arc];
         is_finite &= log_prob < kInfinity;
       }
     });
   }
 
-  // By the position that the arcs leave. Position -1 can be read, but means nothing.
+  // By the place in the step's band that the arcs leave. The places -1 and `width` can be read, but mean nothing.
   float* row(int64_t step, int arc) { return values_.data() + 1 + (step * kArcs + arc) * width; }
 
-  Probability read(int64_t step, int arc, int64_t u) { return Probability::from_log(load(row(step, arc) + u)); }
+  float& at(int64_t t, int64_t u, int arc) { return row(grid_.step(t, u), arc)[u - grid_.first(grid_.step(t, u))]; }
+
+  Probability read(int64_t step, int arc, int64_t place) { return Probability::from_log(load(row(step, arc) + place)); }
 
  private:
+  const Grid& grid_;
   std::vector<float> values_;
 };
 
-// Row n of `alpha` gets the probability of each position after n arcs. Returns p(targets).
+// Row n of `alpha` gets the probability of each place in the band after n arcs. Returns p(targets).
 Probability forward(const Grid& grid, Lattice& lattice, const Table& alpha) {
   alpha.zeroed_row(0).exponents[0] = 0;
   for (int64_t n = 0; n < grid.steps; ++n) {
     const Probabilities before = alpha.row(n), now = alpha.zeroed_row(n + 1);
-    for (int64_t u = 0; u < lattice.width; u += kLanes) {
-      const Probability here = before.read(u), moved = before.read(u - 1) * lattice.read(n, kLabel, u - 1);
-      now.write(u, sum(here * lattice.read(n, kBlank, u), moved, here * lattice.read(n, kRepeat, u)).normalized());
+    const int64_t shift = grid.first(n + 1) - grid.first(n);
+    for (int64_t to = 0; to < lattice.width; to += kLanes) {
+      const int64_t from = to + shift;
+      const Probability here = before.read(from), moved = before.read(from - 1) * lattice.read(n, kLabel, from - 1);
+      const Probability blank = here * lattice.read(n, kBlank, from), repeat = here * lattice.read(n, kRepeat, from);
+      now.write(to, sum(blank, moved, repeat).normalized());
     }
   }
-  return alpha.row(grid.steps).read(grid.labels).spread(0);
+  const int64_t last = grid.labels - grid.first(grid.steps);
+  return last < grid.band() ? alpha.row(grid.steps).read(last).spread(0) : Probability::zero();
 }
 
 // Turns each arc's log probability into its occupancy.
 void backward(const Grid& grid, Lattice& lattice, const Table& alpha, const Probability& total) {
-  const Table table(1, lattice.width);
-  const Probabilities beta = table.zeroed_row(0);
+  const Table table(1, round_up(grid.labels, kLanes) + lattice.width);
+  const Probabilities beta = table.zeroed_row(0);  // by position
   beta.exponents[grid.labels] = 0;
   const Probability inverse_total = total.inverse();
   for (int64_t n = grid.steps - 1; n >= 0; --n) {
-    for (int64_t u = 0; u < lattice.width; u += kLanes) {
-      const Probability arriving = alpha.row(n).read(u) * inverse_total;
+    for (int64_t place = 0; place < lattice.width; place += kLanes) {
+      const int64_t u = grid.first(n) + place;
+      const Probability arriving = alpha.row(n).read(place) * inverse_total;
       Probability leaving[kArcs];
       for (int arc = 0; arc < kArcs; ++arc) {
-        leaving[arc] = lattice.read(n, arc, u) * beta.read(u + (arc == kLabel));
-        store(lattice.row(n, arc) + u, (arriving * leaving[arc]).value());
+        leaving[arc] = lattice.read(n, arc, place) * beta.read(u + (arc == kLabel));
+        store(lattice.row(n, arc) + place, (arriving * leaving[arc]).value());
       }
       beta.write(u, sum(leaving[kBlank], leaving[kLabel], leaving[kRepeat]).normalized());
     }
@@ -148,7 +161,7 @@ float sequence_loss(const Grid& grid, float* arcs) {
   grid.for_each_node([&](int64_t t, int64_t u) {
     float* occupancy = arcs + kArcs * grid.node(t, u);
     for (int arc = 0; arc < kArcs; ++arc) {
-      occupancy[arc] = std::isfinite(log_prob) ? lattice.row(grid.step(t, u), arc)[u] : 0;
+      occupancy[arc] = std::isfinite(log_prob) ? lattice.at(t, u, arc) : 0;
     }
     if (std::isnan(log_prob)) occupancy[kBlank] = NAN;
   });
@@ -175,25 +188,26 @@ void write_node_gradient(const RtfRnntLossGrad& p, const Grid& grid, int64_t t, 
 float write_best_path(const Grid& grid, const float* log_probs, int32_t* path) {
   Lattice lattice(grid, log_probs);
   if (!lattice.is_finite) return NAN;
-  const int64_t positions = grid.labels + 1;
-  std::vector<double> before(1 + positions, -kInfinity), now = before;  // with a margin in front
-  std::vector<uint8_t> arrivals(grid.steps * positions);
+  const int64_t band = grid.band(), last = grid.labels - grid.first(grid.steps);
+  std::vector<double> before(band + 2, -kInfinity), now = before;  // with a margin on both sides
+  std::vector<uint8_t> arrivals(grid.steps * band);
   before[1] = 0;
   for (int64_t n = 0; n < grid.steps; ++n, before.swap(now)) {
     const float *blank = lattice.row(n, kBlank), *label = lattice.row(n, kLabel), *repeat = lattice.row(n, kRepeat);
-    for (int64_t u = 0; u < positions; ++u) {
-      const double stayed = before[u + 1] + std::max(blank[u], repeat[u]), moved = before[u] + label[u - 1];
-      now[u + 1] = std::max(stayed, moved);
-      arrivals[n * positions + u] = moved > stayed ? kLabel : repeat[u] > blank[u] ? kRepeat : kBlank;
+    for (int64_t to = 0, from = grid.first(n + 1) - grid.first(n); to < band; ++to, ++from) {
+      const double stayed = before[from + 1] + std::max(blank[from], repeat[from]);
+      const double moved = before[from] + label[from - 1];
+      now[to + 1] = std::max(stayed, moved);
+      arrivals[n * band + to] = moved > stayed ? kLabel : repeat[from] > blank[from] ? kRepeat : kBlank;
     }
   }
-  if (before.back() == -kInfinity) return -kInfinity;
+  if (last >= band || before[last + 1] == -kInfinity) return -kInfinity;
   for (int64_t n = grid.steps - 1, u = grid.labels; n >= 0; --n) {
-    const int arc = arrivals[n * positions + u];
+    const int arc = arrivals[n * band + u - grid.first(n + 1)];
     u -= arc == kLabel;
     path[n] = grid.class_of(arc, u);
   }
-  return before.back();
+  return before[last + 1];
 }
 
 }  // namespace

@@ -29,21 +29,26 @@ struct Arcs {
 };
 
 // Log scores of the paths that lead to a state (forward) and on from it (backward), between the steps.
+//
+// If a path can stay in its state for at most `max_stays` steps, and otherwise moves on by one, a row holds only the
+// band of states that its step can reach.
 struct Tables {
-  int64_t batch, rows, width;
+  int64_t batch, rows, states, max_stays, width;
   double* scores;  // [directions, B, rows, width]
   double* totals;  // [B]
 
-  Tables(Queue& queue, int64_t batch, int64_t steps, int64_t states, int directions)
+  Tables(Queue& queue, int64_t batch, int64_t steps, int64_t states, int directions, int64_t max_stays = INT32_MAX)
       : batch(batch),
         rows(steps + 1),
-        width(states),
+        states(states),
+        max_stays(max_stays),
+        width(states <= max_stays ? states : max_stays + 1),
         scores(queue.take<double>(directions * batch * rows * width)),
         totals(queue.take<double>(batch)) {}
 
   // A block for each sequence and direction.
   Grid grid(int directions) const {
-    const int threads = threads_for(width, kMaxStrip);
+    const int threads = threads_for(states, kMaxStrip);
     return {directions * batch, threads, int(2 * threads * sizeof(double))};
   }
 
@@ -51,9 +56,23 @@ struct Tables {
     return scores + ((backward * batch + b) * rows + step) * width;
   }
 
+  // A state's place in the row of a step. It is not in 0..width - 1 if the state is outside the band.
+  __device__ int64_t place(int step, int state) const {
+    return width < states && step > max_stays ? state - (step - max_stays) : state;
+  }
+
+  __device__ double read(bool backward, int64_t b, int step, int state) const {
+    const int64_t at = place(step, state);
+    return at >= 0 && at < width ? row(backward, b, step)[at] : double(-kInfinity);
+  }
+
+  __device__ void write(bool backward, int64_t b, int step, int state, double score) const {
+    if (const int64_t at = place(step, state); at >= 0 && at < width) row(backward, b, step)[at] = score;
+  }
+
   // The probability, given the targets, of passing `from` before a step and `to` after it, with `weight` in between.
   __device__ float posterior(int64_t b, int from_row, int from, double weight, int to_row, int to) const {
-    const float log_prob = row(false, b, from_row)[from] + weight + row(true, b, to_row)[to] - totals[b];
+    const float log_prob = read(false, b, from_row, from) + weight + read(true, b, to_row, to) - totals[b];
     return fast_exp(log_prob > 0 ? 0 : log_prob);
   }
 };
@@ -83,10 +102,9 @@ __device__ void sweep(const Lattice& lattice, const Tables& tables, int64_t b, b
       }
 #pragma unroll
       for (int i = 0; i < kAhead; ++i) {
-        const int done = first + i;
-        double* row = tables.row(backward, b, backward ? steps - done : done);
+        const int done = first + i, step = backward ? steps - done : done;
         double* recent = static_cast<double*>(shared_memory()) + done % 2 * block_size();
-        if (mine) row[state] = score;
+        if (mine) tables.write(backward, b, step, state, score);
         recent[thread] = score;
         sync_block();
         if (done == steps) break;
@@ -94,7 +112,8 @@ __device__ void sweep(const Lattice& lattice, const Tables& tables, int64_t b, b
           const int jump = Lattice::jump(kind);
           if (jump == 0) return score + weights[i][kind];
           if (thread >= jump) return recent[thread - jump] + weights[i][kind];
-          return mine && strip ? row[state - sign * jump] + weights[i][kind] : double(-kInfinity);
+          if (!mine || !strip) return double(-kInfinity);
+          return tables.read(backward, b, step, state - sign * jump) + weights[i][kind];
         };
         score = Merge{}(via(0), via(1), via(2));
       }
@@ -106,7 +125,7 @@ __device__ void sweep(const Lattice& lattice, const Tables& tables, int64_t b, b
 template <typename Lattice>
 __device__ double final_score(const Lattice& lattice, const Tables& tables, int64_t b, int from_end) {
   const int state = lattice.states - 1 - from_end;
-  return from_end < Lattice::kFinals && state >= 0 ? tables.row(false, b, lattice.steps)[state] : -kInfinity;
+  return from_end < Lattice::kFinals && state >= 0 ? tables.read(false, b, lattice.steps, state) : -kInfinity;
 }
 
 // The first B blocks run forward, and B more, if there are, backward.
@@ -138,7 +157,7 @@ __global__ void __launch_bounds__(kMaxStrip) find_best_path(const Job job) {
     for (int kind = 0; kind < kArcKinds; ++kind) {
       const int from = state - Lattice::jump(kind);
       if (from < 0) continue;
-      const double score = job.tables.row(false, b, step)[from] + lattice.arcs(kind, state).at(step);
+      const double score = job.tables.read(false, b, step, from) + lattice.arcs(kind, state).at(step);
       if (score > best) best = score, best_kind = kind;
     }
     lattice.emit(step, best_kind, state);

@@ -1,5 +1,6 @@
 // The LSTM and its gradient, as cells for recurrence.h. Arrays hold T, and the state is float.
 // In a padded frame, a sequence keeps its state and writes zeros.
+#include "kernels/cuda/forms_api.h"
 #include "kernels/cuda/recurrence.h"
 
 namespace rtf::cuda {
@@ -139,3 +140,15 @@ using namespace rtf::cuda;
 
 const char* rtf_cuda_lstm(const RtfLstm* args, RtfCudaCall* call) { return run<Forward>(*args, call); }
 const char* rtf_cuda_lstm_grad(const RtfLstmGrad* args, RtfCudaCall* call) { return run<Backward>(*args, call); }
+
+// TF32 takes as much room as float32.
+const char* rtf_cuda_lstm_is_persistent(int32_t units, int32_t float_type, bool* result) {
+  RtfCudaCall call{};
+  call.float_type = float_type;
+  Queue queue(&call);
+  queue.with_float_type([&](auto type) {
+    using T = decltype(type);
+    *result = is_persistent<Forward<T, T>>(units, queue.card()) && is_persistent<Backward<T, T>>(units, queue.card());
+  });
+  return queue.finish();
+}

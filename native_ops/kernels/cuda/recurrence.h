@@ -14,6 +14,8 @@
 //   advance(step, b, unit, loaded, received, state, sent)   for steps 0..frames; in step 0, it receives zeros
 #pragma once
 
+#include <atomic>
+#include <cstdio>
 #include <type_traits>
 
 #include "kernels/cuda/common.h"
@@ -212,16 +214,42 @@ inline Plan make_plan(int batch, int units, int64_t shared_bytes_per_tile, const
   return best;
 }
 
+// What a tile of a Cell with so many units takes.
+template <typename Cell>
+struct TileSizes {
+  explicit TileSizes(int units)
+      : chunks(ceil_div(Cell::kSent * units, Numbers<typename Cell::Format>::kCount * kChunkWords)),
+        weights(int64_t(chunks) * Cell::kReceived * kWarpSize),
+        bytes(kPartialBytes + weights * sizeof(Words)) {}
+
+  static constexpr int kPartialBytes = Cell::kReceived * kWarps * kTileCells * sizeof(float);
+  int chunks;
+  int64_t weights, bytes;  // in Words; of shared memory in the persistent form
+};
+
+// The number of sequences has no say in this.
+template <typename Cell>
+bool is_persistent(int units, const Card& card) {
+  return make_plan(1, units, TileSizes<Cell>(units).bytes, card, false).persistent;
+}
+
+inline void warn_of_stepwise_form(const char* cause) {
+  static std::atomic<bool> has_warned;
+  if (has_warned.exchange(true)) return;
+  std::fprintf(stderr,
+               "warning: %s, so the LSTM takes a launch for each frame, which is far slower. Take lstm out of "
+               "RETURNN_TF_CUDA.\n",
+               cause);
+}
+
 template <typename Cell>
 void run_recurrence(Queue& queue, const Cell& cell, bool stepwise) {
   const int batch = cell.args.batch, units = cell.args.units, steps = cell.args.frames + 1;
   if (!batch || !units) return;
-  const int chunks = ceil_div(Cell::kSent * units, Numbers<typename Cell::Format>::kCount * kChunkWords);
-  const int64_t tile_weights = int64_t(chunks) * Cell::kReceived * kWarpSize;
-  const int partial_bytes = Cell::kReceived * kWarps * kTileCells * sizeof(float);
-  const int64_t tile_bytes = partial_bytes + tile_weights * sizeof(Words);
-  const Plan plan = make_plan(batch, units, tile_bytes, queue.card(), stepwise);
-  const int64_t blocks = int64_t(plan.columns) * plan.groups, all_weights = plan.columns * plan.tiles * tile_weights;
+  const TileSizes<Cell> tile(units);
+  const int chunks = tile.chunks;
+  const Plan plan = make_plan(batch, units, tile.bytes, queue.card(), stepwise);
+  const int64_t blocks = int64_t(plan.columns) * plan.groups, all_weights = plan.columns * plan.tiles * tile.weights;
   Recurrence<Cell> job{cell,
                        plan,
                        chunks,
@@ -234,13 +262,17 @@ void run_recurrence(Queue& queue, const Cell& cell, bool stepwise) {
   queue.run(pack_weights<Cell>, thread_each(all_weights), job);
   // A card that is shared may refuse a launch that its properties allow.
   if (plan.persistent &&
-      queue.try_to_run(run_steps<Cell>, {blocks, kThreads, int(plan.tiles * tile_bytes), true}, job)) {
+      queue.try_to_run(run_steps<Cell>, {blocks, kThreads, int(plan.tiles * tile.bytes), true}, job)) {
     return;
+  }
+  if (!stepwise) {
+    warn_of_stepwise_form(plan.persistent ? "the card has refused a cooperative launch"
+                                          : "the weights do not fit the card's shared memory");
   }
   job.plan.persistent = false;
   for (job.first_step = 0; job.first_step < steps; ++job.first_step) {
     job.end_step = job.first_step + 1;
-    queue.run(run_steps<Cell>, {blocks, kThreads, plan.tiles * partial_bytes}, job);
+    queue.run(run_steps<Cell>, {blocks, kThreads, plan.tiles * tile.kPartialBytes}, job);
   }
 }
 

@@ -59,7 +59,8 @@ struct Job {
 
   Job(Queue& queue, const RtfRnntInputs& inputs, int directions)
       : in(queue, inputs),
-        tables(queue, in.batch, in.frames + (in.monotonic ? 0 : in.max_labels), in.max_labels + 1, directions),
+        tables(queue, in.batch, in.frames + (in.monotonic ? 0 : in.max_labels), in.max_labels + 1, directions,
+               in.frames),
         weights(queue.take<float>(in.nodes() * kArcKinds)) {}
 };
 

@@ -13,7 +13,11 @@ std::vector<const char*> detect() {
 #if defined(__x86_64__)
   __builtin_cpu_init();
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return {"plain"};
-  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512dq")) return {"plain", "avx2"};
+  // A virtual machine may hide any one of these.
+  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512dq") ||
+      !__builtin_cpu_supports("avx512bw")) {
+    return {"plain", "avx2"};
+  }
   return {"plain", "avx2", "avx512"};
 #elif defined(__aarch64__)
   return {"neon"};

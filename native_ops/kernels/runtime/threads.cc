@@ -17,7 +17,7 @@
 #include <xmmintrin.h>
 #endif
 
-#include "kernels/api.h"
+#include "kernels/search_api.h"
 
 namespace rtf {
 namespace {
@@ -26,12 +26,16 @@ constexpr double kCyclesPerThread = 1e5;  // Waking a thread takes about as long
 
 // Waking a core that has gone idle can take longer than a step of a search takes for a product.
 constexpr std::chrono::microseconds kPatience{300};
+// Most waits between the products of a step are shorter. On a busy machine, yielding loses the core for milliseconds.
+constexpr std::chrono::microseconds kSpin{30};
 
-std::atomic<int> thread_setting{0};
+std::atomic<int> thread_setting{0}, thread_sharers{0};
 
 int default_threads() {
-  const char* setting = std::getenv("TF_NUM_INTRAOP_THREADS");
-  if (setting && std::atoi(setting) > 0) return std::atoi(setting);
+  for (const char* variable : {"TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS"}) {
+    const char* setting = std::getenv(variable);
+    if (setting && std::atoi(setting) > 0) return std::atoi(setting);
+  }
 #ifdef __linux__
   cpu_set_t cpus;
   if (sched_getaffinity(0, sizeof cpus, &cpus) == 0) return CPU_COUNT(&cpus);
@@ -42,7 +46,8 @@ int default_threads() {
 int max_threads() {
   static const int fallback = default_threads();
   const int setting = thread_setting;
-  return setting > 0 ? setting : fallback;
+  const int all = setting > 0 ? setting : fallback, sharers = std::max<int>(thread_sharers, 1);
+  return (all + sharers - 1) / sharers;
 }
 
 // Vanishing gradients become denormal, which x86 handles very slowly. TensorFlow's own threads flush them too.
@@ -57,8 +62,12 @@ struct FlushDenormals {
 // Waits awake for a moment, but gives the core to any thread that has work. The caller goes to sleep if that fails.
 template <typename Condition>
 void linger_until(Condition holds) {
-  const auto end = std::chrono::steady_clock::now() + kPatience;
-  while (!holds() && std::chrono::steady_clock::now() < end) std::this_thread::yield();
+  const auto start = std::chrono::steady_clock::now();
+  while (!holds()) {
+    const auto waited = std::chrono::steady_clock::now() - start;
+    if (waited >= kPatience) return;
+    if (waited >= kSpin) std::this_thread::yield();
+  }
 }
 
 struct Job {
@@ -136,24 +145,25 @@ class Pool {
   int size_ = 0;
 };
 
+// The phases of all steps are numbered through, as stages. Only a thread that goes to sleep takes a lock: waking one
+// that has met a locked mutex can take longer than a step.
 class Chain {
  public:
-  Chain(const Steps& steps, int parts) : steps_(steps), parts_(parts), next_part_(parts) {}
+  Chain(int64_t steps, const std::vector<Phase>& phases, int threads)
+      : phases_(phases), stages_(steps * phases.size()), threads_(threads), claims_(most_parts(phases)) {}
 
-  void take_parts(bool is_helper) {
+  // Thread 0 stays to the end. The others only help.
+  void take_parts(int thread) {
     const Member member;
     try {
-      std::unique_lock lock(mutex_);
-      if (step_ < 0) advance();
-      while (step_ < steps_.count && !failed_) {
+      if (thread == 0) begin_stage(0);
+      for (int64_t stage = -1; (stage = await_stage_after(stage)) < stages_;) {
         // With more threads than cores, one would lose its core in the middle of a part and hold up the others.
-        if (is_helper && Member::count > max_threads()) return;
-        next_part_ < parts_ ? run_next_part(lock) : await_next_step(lock);
+        if (thread > 0 && Member::count > max_threads()) return;
+        run_free_parts(stage, thread);
       }
     } catch (...) {
-      const std::lock_guard lock(mutex_);
-      failed_ = true;
-      step_begun_.notify_all();
+      publish(stages_);  // The failed part never counts as done, so no stage can follow.
       throw;
     }
   }
@@ -166,37 +176,74 @@ class Chain {
     ~Member() { --count; }
   };
 
-  void run_next_part(std::unique_lock<std::mutex>& lock) {
-    const int part = next_part_++;
-    lock.unlock();
-    steps_.run_part(part, parts_);
-    lock.lock();
-    if (++parts_done_ == parts_) advance();
+  // The last stage in which a thread took this part.
+  struct alignas(64) Claim {
+    std::atomic<int64_t> stage{-1};
+
+    bool take(int64_t wanted) {
+      int64_t last = stage;
+      return last < wanted && stage.compare_exchange_strong(last, wanted);
+    }
+  };
+
+  static int most_parts(const std::vector<Phase>& phases) {
+    int most = 0;
+    for (const Phase& phase : phases) most = std::max(most, phase.parts);
+    return most;
   }
 
-  void await_next_step(std::unique_lock<std::mutex>& lock) {
-    const auto has_begun = [&, step = step_.load()] { return step_ != step || failed_; };
-    lock.unlock();
-    linger_until(has_begun);
-    lock.lock();
-    step_begun_.wait(lock, has_begun);
+  const Phase& phase_of(int64_t stage) const { return phases_[stage % phases_.size()]; }
+  int64_t step_of(int64_t stage) const { return stage / phases_.size(); }
+
+  // First the thread's own parts. Then those that others have not begun, from the end that they reach last.
+  void run_free_parts(int64_t stage, int thread) {
+    const Phase& phase = phase_of(stage);
+    const int64_t step = step_of(stage);
+    for (const bool own : {true, false}) {
+      const bool ascending = own == (step % 2 == 0);
+      for (int i = 0; i < phase.parts; ++i) {
+        const int part = ascending ? i : phase.parts - 1 - i;
+        if ((part % threads_ == thread) != own || !claims_[part].take(stage)) continue;
+        phase.run(step, part);
+        if (++parts_done_ == phase.parts) return begin_stage(stage + 1);
+      }
+    }
   }
 
-  void advance() {
-    step_begun_.notify_all();  // Early, because the others take a while to wake up.
-    if (step_ >= 0) steps_.end(step_);
-    if (step_ + 1 < steps_.count) steps_.begin(step_ + 1);
-    next_part_ = parts_done_ = 0;
-    ++step_;
+  // The other threads need not hear of a phase that has only one part.
+  void begin_stage(int64_t stage) {
+    for (; stage < stages_ && phase_of(stage).parts == 1; ++stage) phase_of(stage).run(step_of(stage), 0);
+    parts_done_ = 0;
+    publish(stage);
   }
 
-  const Steps& steps_;
-  const int parts_;
+  void publish(int64_t stage) {
+    stage_ = stage;
+    if (sleepers_ == 0) return;
+    const std::lock_guard lock(mutex_);
+    stage_begun_.notify_all();
+  }
+
+  int64_t await_stage_after(int64_t stage) {
+    const auto has_begun = [&] { return stage_ > stage; };
+    if (!has_begun()) linger_until(has_begun);
+    if (!has_begun()) {
+      std::unique_lock lock(mutex_);
+      ++sleepers_;
+      stage_begun_.wait(lock, has_begun);
+      --sleepers_;
+    }
+    return stage_;
+  }
+
+  const std::vector<Phase>& phases_;
+  const int64_t stages_;
+  const int threads_;
+  std::vector<Claim> claims_;
+  std::atomic<int64_t> stage_{-1};
+  std::atomic<int> parts_done_{0}, sleepers_{0};
   std::mutex mutex_;
-  std::condition_variable step_begun_;
-  std::atomic<int64_t> step_{-1};
-  int next_part_, parts_done_ = 0;
-  std::atomic<bool> failed_{false};
+  std::condition_variable stage_begun_;
 };
 
 }  // namespace
@@ -210,11 +257,13 @@ void parallel_for(int64_t count, int threads, const std::function<void(int64_t)>
   if (job.error) std::rethrow_exception(job.error);
 }
 
-void run_steps(const Steps& steps, int threads) {
-  Chain chain(steps, threads == 1 ? 1 : 4 * threads);  // Small parts, so that a thread that wakes late still finds one.
-  parallel_for(threads, threads, [&](int64_t index) { chain.take_parts(index > 0); });
+void run_steps(int64_t count, const std::vector<Phase>& phases, int threads) {
+  Chain chain(count, phases, threads);
+  parallel_for(threads, threads, [&](int64_t thread) { chain.take_parts(thread); });
 }
 
 }  // namespace rtf
 
 void rtf_set_num_threads(int count) { rtf::thread_setting = count; }
+
+void rtf_add_thread_sharers(int count) { rtf::thread_sharers += count; }

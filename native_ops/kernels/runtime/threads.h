@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <vector>
 
 namespace rtf {
 
@@ -14,16 +15,17 @@ int threads_for(double cycles);
 // as when both directions of a BLSTM run at once, and none can starve or deadlock.
 void parallel_for(int64_t count, int threads, const std::function<void(int64_t)>& task);
 
-// A chain of steps, each of which needs the one before. A step is `begin`, its parts side by side, and `end`.
-struct Steps {
-  int64_t count;
-  std::function<void(int64_t step)> begin;
-  std::function<void(int part, int parts)> run_part;
-  std::function<void(int64_t step)> end;
+// A phase of a step. Its parts run side by side, once the phase before it has ended.
+struct Phase {
+  int parts;
+  std::function<void(int64_t step, int part)> run;
 };
 
-// Whichever thread finishes a step's last part goes straight on to the next step, so the chain never waits for a
-// thread to wake up. Threads without a part yield their core, and soon sleep.
-void run_steps(const Steps& steps, int threads);
+// Runs `count` steps, each of which needs the one before.
+// Whichever thread finishes a phase's last part goes straight on, so the chain never waits for a thread to wake up.
+// Threads without a part yield their core, and soon sleep.
+// A thread prefers the same parts in each step, and takes them in the opposite order of the step before. So it begins
+// with the data that is still in its cache.
+void run_steps(int64_t count, const std::vector<Phase>& phases, int threads);
 
 }  // namespace rtf

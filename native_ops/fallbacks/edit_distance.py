@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from returnn_tf.native_ops.twins.common import checked_lengths
+from returnn_tf.native_ops.fallbacks.common import checked_lengths
 
 
 def edit_distance(a: tf.Tensor, a_lengths: tf.Tensor, b: tf.Tensor, b_lengths: tf.Tensor) -> tf.Tensor:

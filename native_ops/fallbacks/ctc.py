@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from returnn_tf.native_ops.twins.common import (
+from returnn_tf.native_ops.fallbacks.common import (
     IMPOSSIBLE,
     after,
     at_least_one_frame,
     checked_blank,
     checked_lengths,
     checked_targets,
+    compacted,
     floored,
     frame_mask,
     log_weight,
@@ -88,9 +89,7 @@ def ctc_greedy_decode(
     keep = tf.sequence_mask(logit_lengths, num_frames) & tf.not_equal(best, blank)
     if label_loop:
         keep &= tf.not_equal(best, shifted(best, 1, -1))
-    lengths = tf.reduce_sum(tf.cast(keep, tf.int32), axis=1)
-    places = tf.where(tf.sequence_mask(lengths, num_frames))
-    return tf.tensor_scatter_nd_update(tf.zeros_like(best), places, best[keep]), lengths
+    return compacted(best, keep)
 
 
 def ctc_alignable(
@@ -133,9 +132,9 @@ def _lattice(
 
 
 def _scores(logits: tf.Tensor, lattice: _Lattice) -> tf.Tensor:
-    """The logits with padding cleared, in float64: a float32 sum over many frames would blur the gradient."""
-    logits = tf.cast(at_least_one_frame(logits), tf.float64)
-    return tf.where(lattice.real[:, :, None], logits, tf.zeros([], tf.float64))
+    """The logits with padding cleared, in float32 or wider. Only the sums over many frames need float64."""
+    logits = tf.cast(at_least_one_frame(logits), tf.float64 if logits.dtype == tf.float64 else tf.float32)
+    return tf.where(lattice.real[:, :, None], logits, tf.zeros([], logits.dtype))
 
 
 def _forward(scores: tf.Tensor, lattice: _Lattice, combine: Callable[..., tf.Tensor]) -> tf.Tensor:

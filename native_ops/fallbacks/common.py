@@ -1,17 +1,34 @@
-"""What the twins share. Their run-time checks raise InvalidArgumentError, as the kernels do.
+"""What the fallbacks share. Their run-time checks raise InvalidArgumentError, as the kernels do.
 
-The twins compare with tf.equal, because in a plain tf.Graph `==` asks whether two tensors are the same object.
+The fallbacks compare with tf.equal, because in a plain tf.Graph `==` asks whether two tensors are the same object.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import tensorflow as tf
 
+from returnn_tf.base.exporting import is_exporting
+
 # Stands for log 0. It is finite so that no gradient is NaN, and below any sum of float32 scores.
 IMPOSSIBLE = -1e100
+
+
+def on_host() -> AbstractContextManager[object]:
+    """For checks of sizes and lengths. The host has those, and would have to wait for a GPU's verdict on them."""
+    return tf.device("CPU") if _is_for_gpu() else nullcontext()
+
+
+def is_step_on_gpu() -> bool:
+    """Whether this is the body of a loop or branch for a GPU. Any op of the CPU there makes the host wait."""
+    return getattr(tf.compat.v1.get_default_graph(), "is_control_flow_graph", False) and _is_for_gpu()
+
+
+def _is_for_gpu() -> bool:
+    return bool(tf.config.get_visible_devices("GPU")) and not is_exporting()
 
 
 def after(asserts: Sequence[tf.Operation], *tensors: tf.Tensor) -> list[tf.Tensor]:
@@ -22,9 +39,10 @@ def after(asserts: Sequence[tf.Operation], *tensors: tf.Tensor) -> list[tf.Tenso
 
 def checked_lengths(op: str, name: str, lengths: tf.Tensor, limit: tf.Tensor) -> tf.Tensor:
     """`lengths`, each of which must be in 0..limit."""
-    bad = (lengths < 0) | (lengths > limit)
-    message = [f"{op}: {name} holds", lengths[bad], "but must be between 0 and", limit]
-    return after([tf.debugging.Assert(~tf.reduce_any(bad), message)], lengths)[0]
+    with on_host():
+        bad = (lengths < 0) | (lengths > limit)
+        message = [f"{op}: {name} holds", lengths[bad], "but must be between 0 and", limit]
+        return after([tf.debugging.Assert(~tf.reduce_any(bad), message)], lengths)[0]
 
 
 def at_least_one_frame(x: tf.Tensor) -> tf.Tensor:
@@ -63,6 +81,13 @@ def checked_targets(
 def shifted(x: tf.Tensor, steps: int, fill: float) -> tf.Tensor:
     """`x` [B, N] moved right by `steps`."""
     return tf.pad(x, [[0, 0], [steps, 0]], constant_values=tf.constant(fill, x.dtype))[:, :-steps]
+
+
+def compacted(labels: tf.Tensor, keep: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Those `labels` [B, N] that are to `keep`, moved to the front and padded with 0, and their numbers [B]."""
+    lengths = tf.reduce_sum(tf.cast(keep, tf.int32), axis=1)
+    places = tf.where(tf.sequence_mask(lengths, tf.shape(labels)[1]))
+    return tf.tensor_scatter_nd_update(tf.zeros_like(labels), places, labels[keep]), lengths
 
 
 def log_weight(allowed: tf.Tensor) -> tf.Tensor:

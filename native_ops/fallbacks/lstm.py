@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from returnn_tf.native_ops.twins.common import at_least_one_frame, checked_lengths, frame_mask
+from returnn_tf.native_ops.fallbacks.common import at_least_one_frame, checked_lengths, frame_mask
 
 _State = tuple[tf.Tensor, tf.Tensor]
 
@@ -38,6 +38,10 @@ def lstm(
         return tf.ensure_shape(new_h, h.shape), tf.ensure_shape(new_c, c.shape)
 
     zero = tf.zeros([], x.dtype)
-    h, c = tf.scan(step, (tf.where(real, x, zero) + bias, real), (h0, c0), reverse=reverse)
-    last = 0 if reverse else -1
-    return tf.where(real, h, zero)[:num_frames], h[last], c[last]
+
+    def in_order(frames: tf.Tensor) -> tf.Tensor:
+        """Converters to other formats are known to mistranslate `tf.scan(reverse=True)`."""
+        return tf.reverse(frames, [0]) if reverse else frames
+
+    h, c = tf.scan(step, (in_order(tf.where(real, x, zero) + bias), in_order(real)), (h0, c0))
+    return tf.where(real, in_order(h), zero)[:num_frames], h[-1], c[-1]

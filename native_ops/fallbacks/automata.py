@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from returnn_tf.native_ops.twins.common import (
+from returnn_tf.native_ops.fallbacks.common import (
     after,
     at_least_one_frame,
     checked_lengths,

@@ -1,5 +1,5 @@
 """The transducer in stock ops. A step is one arc: after n of them, a path at position u is in frame n - u, or in frame
-n if it is monotonic.
+n if it is monotonic. So a step can reach only a band of W = min(T, L) + 1 positions, and the tables hold only that.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from returnn_tf.native_ops.twins.common import (
+from returnn_tf.native_ops.fallbacks.common import (
     IMPOSSIBLE,
     checked_blank,
     checked_lengths,
@@ -26,8 +26,9 @@ _LABEL = 2  # The kinds of arc are blank, repeat and label, in the order in whic
 
 
 class _Lattice(NamedTuple):
-    arcs: tf.Tensor  # [N, B, L + 1, 3] the log probability of leaving each position in each step
-    classes: tf.Tensor  # [B, L + 1, 3] what those arcs emit
+    arcs: tf.Tensor  # [N, B, W, 3] the log probability of leaving each place of the band in each step
+    first: tf.Tensor  # [N + 1] the position at which the band begins after 0, 1, ..., N steps
+    classes: tf.Tensor  # [B, L + 1, 3] what the arcs from each position emit
     real: tf.Tensor  # [N, B] which steps count
     last: tf.Tensor  # [B] the position at the end
     is_finite: tf.Tensor  # [B] whether no arc is NaN or +infinity
@@ -42,19 +43,21 @@ def rnnt_loss(*inputs: tf.Tensor, **flags: bool) -> tf.Tensor:
 
 
 def rnnt_best_path(logits: tf.Tensor, *inputs: tf.Tensor, **flags: bool) -> tuple[tf.Tensor, tf.Tensor]:
-    """The best path [B, T + L] and its log probability [B]."""
+    """The best path [B, T + L], or [B, T] if it is monotonic, and its log probability [B]."""
     lattice = _lattice("rnnt_best_path", tf.stop_gradient(logits), *inputs, **flags)
     forward = _forward(lattice, tf.reduce_max)
     log_prob = _at_end(forward, lattice)
 
     def step_back(later: tuple[tf.Tensor, tf.Tensor], step: tuple[tf.Tensor, ...]) -> tuple[tf.Tensor, tf.Tensor]:
-        before, arcs, real = step
-        kind = tf.argmax(tf.gather(_arrivals(before, arcs), later[0], batch_dims=1), 1, tf.int32)
+        before, arcs, first, real = step
+        place = tf.clip_by_value(later[0] - first, 0, tf.shape(before)[1])
+        kind = tf.argmax(tf.gather(_arrivals(before, arcs), place, batch_dims=1), 1, tf.int32)
         position = tf.maximum(later[0] - tf.cast(real & tf.equal(kind, _LABEL), tf.int32), 0)
         label = tf.gather_nd(lattice.classes, tf.stack([position, kind], 1), batch_dims=1)
         return tf.ensure_shape(position, later[0].shape), tf.ensure_shape(label, later[1].shape)
 
-    _, path = tf.scan(step_back, (forward[:-1], lattice.arcs, lattice.real), (lattice.last,) * 2, reverse=True)
+    steps = forward[:-1], lattice.arcs, lattice.first[:-1], lattice.real
+    _, path = tf.scan(step_back, steps, (lattice.last,) * 2, reverse=True)
     path = tf.where(lattice.real & tf.math.is_finite(log_prob), path, lattice.blank)
     return tf.transpose(path[:-1]), tf.cast(log_prob, logits.dtype)
 
@@ -89,31 +92,47 @@ def _lattice(
     scores = tf.gather(scores, tf.broadcast_to(classes[:, None], [batch, num_frames, positions, 3]), batch_dims=3)
     scores = tf.where(exists, floored(scores), tf.constant(IMPOSSIBLE, tf.float64))
 
-    # One step more than any path has, because tf.scan cannot run over nothing. A frame out of range has no arcs.
-    frames = tf.range(num_frames + positions)[:, None] - u * (0 if monotonic else 1)
-    frames = tf.where((frames >= 0) & (frames < num_frames), frames, num_frames)
-    by_position = tf.transpose(scores, [2, 1, 0, 3])
-    by_position = tf.concat([by_position, log_weight(tf.zeros([positions, 1, batch, 3], tf.bool))], 1)
-    arcs = tf.transpose(tf.gather(by_position, tf.transpose(frames), batch_dims=1), [1, 2, 0, 3])
-    real = frame_mask(logit_lengths if monotonic else logit_lengths + target_lengths, num_frames + positions)
-    return _Lattice(arcs, classes, real, target_lengths, tf.reduce_all(scores < math.inf, [1, 2, 3]), blank)
+    # One step more than any path has, because tf.scan cannot run over nothing.
+    num_steps = num_frames + (1 if monotonic else positions)
+    first = tf.maximum(tf.range(num_steps + 1) - num_frames, 0)
+    band = first[:-1, None] + tf.range(tf.minimum(num_frames + 1, positions))
+    frames = tf.range(num_steps)[:, None] - band * (0 if monotonic else 1)
+    # What is out of range reads one more node, which has no arcs.
+    in_range = (frames >= 0) & (frames < num_frames) & (band < positions)
+    nodes = tf.where(in_range, frames * positions + band, num_frames * positions)
+    by_node = tf.reshape(tf.transpose(scores, [1, 2, 0, 3]), [num_frames * positions, batch, 3])
+    by_node = tf.concat([by_node, log_weight(tf.zeros([1, batch, 3], tf.bool))], 0)
+    arcs = tf.transpose(tf.gather(by_node, nodes), [0, 2, 1, 3])
+    real = frame_mask(logit_lengths if monotonic else logit_lengths + target_lengths, num_steps)
+    return _Lattice(arcs, first, classes, real, target_lengths, tf.reduce_all(scores < math.inf, [1, 2, 3]), blank)
 
 
 def _forward(lattice: _Lattice, combine: Callable[..., tf.Tensor]) -> tf.Tensor:
-    """[N + 1, B, L + 1]: the score of each position after 0, 1, ..., N steps. `combine` merges paths that meet."""
+    """[N + 1, B, W]: the score of each place in the band after 0, 1, ..., N steps. `combine` merges paths that meet."""
 
-    def step(before: tf.Tensor, inputs: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
-        arcs, real = inputs
-        return tf.ensure_shape(tf.where(real[:, None], combine(_arrivals(before, arcs), axis=2), before), before.shape)
+    def step(before: tf.Tensor, inputs: tuple[tf.Tensor, ...]) -> tf.Tensor:
+        arcs, band_moves, real = inputs
+        reached = combine(_arrivals(before, arcs), axis=2)
+        now = tf.where(band_moves, reached[:, 1:], reached[:, :-1])
+        return tf.ensure_shape(tf.where(real[:, None], now, before), before.shape)
 
-    start = log_weight(tf.equal(tf.zeros_like(lattice.classes[:, :, 0]), tf.range(tf.shape(lattice.classes)[1])))
-    return tf.concat([start[None], tf.scan(step, (lattice.arcs, lattice.real), start)], 0)
+    start = log_weight(tf.equal(tf.zeros_like(lattice.arcs[0, :, :, 0], tf.int32), tf.range(tf.shape(lattice.arcs)[2])))
+    steps = lattice.arcs, lattice.first[1:] > lattice.first[:-1], lattice.real
+    return tf.concat([start[None], tf.scan(step, steps, start)], 0)
 
 
 def _arrivals(before: tf.Tensor, arcs: tf.Tensor) -> tf.Tensor:
-    blank, repeat, label = tf.unstack(before[:, :, None] + arcs, num=3, axis=2)
+    """[B, W + 1, 3]: the score by each kind of arc at the places of this step's band, and at the one after them."""
+    blank, repeat, label = tf.unstack(_with_one_more_place(before[:, :, None] + arcs), num=3, axis=2)
     return tf.stack([blank, repeat, shifted(label, 1, IMPOSSIBLE)], 2)
 
 
 def _at_end(forward: tf.Tensor, lattice: _Lattice) -> tf.Tensor:
-    return finished(tf.gather(forward[-1], lattice.last, batch_dims=1), lattice.is_finite)
+    first = tf.gather(lattice.first, tf.reduce_sum(tf.cast(lattice.real, tf.int32), 0))
+    place = tf.minimum(lattice.last - first, tf.shape(forward)[2])
+    return finished(tf.gather(_with_one_more_place(forward[-1]), place, batch_dims=1), lattice.is_finite)
+
+
+def _with_one_more_place(scores: tf.Tensor) -> tf.Tensor:
+    widths = [[0, 0], [0, 1]] + [[0, 0]] * (scores.shape.rank - 2)
+    return tf.pad(scores, widths, constant_values=tf.constant(IMPOSSIBLE, tf.float64))
