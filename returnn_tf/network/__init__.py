@@ -1,6 +1,6 @@
 """Name resolution, the builder, parameter stores and the registries. No concrete layer is known here."""
 
-from returnn_tf.network.builder import Network, build
+from returnn_tf.network.builder import Network, build, build_on
 from returnn_tf.network.context import LayerContext, single_step_dim
 from returnn_tf.network.extern_data import ExternData
 from returnn_tf.network.graph import Graph
@@ -20,6 +20,7 @@ __all__ = [
     "ShapeStore",
     "VariableStore",
     "build",
+    "build_on",
     "layer",
     "loss",
     "resolve",

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
+from returnn_tf.nn.pointwise import undo_fusions
 from returnn_tf.tensor import Dim, DimKind, Template, Tensor, batch_dim, ops
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ class Call:
     """
 
     def __init__(self, ctx: LayerContext, beam_dim: Dim | None) -> None:
-        self.ctx = ctx
+        self.ctx: LayerContext = ctx
         self.beam_dim = beam_dim
         self.batch_dim = batch_dim * beam_dim if beam_dim else batch_dim
 
@@ -61,7 +62,8 @@ class Call:
 
     def get(self, ref: Ref) -> Tensor:
         """One of the layer's inputs, folded."""
-        return folded(self.ctx.builder.beams.follow(self.ctx.builder.get(ref), self.beam_dim), self.beam_dim)
+        undo_fusions(x := self.ctx.builder.get(ref))  # The code may take a gradient for it.
+        return folded(self.ctx.builder.beams.follow(x, self.beam_dim), self.beam_dim)
 
 
 def call_type(config: Any) -> type[Call]:
@@ -70,6 +72,7 @@ def call_type(config: Any) -> type[Call]:
 
 def call_for(ctx: LayerContext, beam_dim: Dim | None = None) -> Call:
     """A call for the layer of `ctx`, by default in the beam of its inputs."""
+    ctx.run.padding.note_read()  # Config code sees the padding, and may count on its values.
     return call_type(ctx.run.config)(ctx, beam_dim or ctx.beam_dim)
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import tensorflow as tf
 
+from returnn_tf.base import Config, Settings
 from returnn_tf.base.errors import UserError
 from returnn_tf.network.graph import Node, Ref
 from returnn_tf.network.initializers import InitSpec, parse_initializer
@@ -16,7 +17,9 @@ from returnn_tf.network.options import parse_loss
 from returnn_tf.network.regularizers import with_param_noise
 from returnn_tf.network.sharing import Declaration, find_variable
 from returnn_tf.network.state import Initial, Step
-from returnn_tf.tensor import Dim, DimKind, Template, Tensor, current_run, ops
+from returnn_tf.nn.fused_step import FusedStep
+from returnn_tf.nn.kernels import may_fuse_search
+from returnn_tf.tensor import Dim, DimKind, RunContext, Template, Tensor, current_run, ops
 
 if TYPE_CHECKING:
     from returnn_tf.network.builder import Builder
@@ -31,7 +34,7 @@ class LayerContext:
     def __init__(self, builder: Builder, node: Node) -> None:
         self.builder = builder
         self.node = node
-        self.run = current_run()
+        self.run: RunContext = current_run()
         self.common = node.common
         self.step = builder.step
         self.step_dim = builder.step_dim
@@ -43,6 +46,16 @@ class LayerContext:
         """One of the layer's inputs, in the newest beam among them."""
         return self.builder.beams.follow(self.builder.get(ref), self.beam_dim)
 
+    @property
+    def settings(self) -> Settings:
+        """The keys of the config. In a run without one, their defaults."""
+        return (self.run.config or Config()).settings
+
+    @property
+    def fused_step(self) -> FusedStep | None:
+        """In a step of a search on native ops: where the layer may defer its work to."""
+        return self.builder.fusion.step if self.builder.fusion and may_fuse_search() else None
+
     def layer(self, name: str) -> Tensor:
         """The output of a layer that the `Plan` mentions."""
         return self.get(self.node.mentions[name])
@@ -53,6 +66,8 @@ class LayerContext:
 
     def pass_on_output_loss(self, index: int = 0) -> None:
         """Provide the part "output_loss" of a source, such as a `fast_bw` layer, as this layer's too."""
+        if not -len(self.node.sources) <= index < len(self.node.sources):
+            raise UserError(f"there is no source {index} to take the output loss from.")
         if value := self.builder.values.get(Ref(self.node.sources[index].node, "output_loss")):
             self.provide("output_loss", value)
 
@@ -66,6 +81,15 @@ class LayerContext:
     def new_dim(self, name: str, size: int | None = None, kind: DimKind | None = None) -> Dim:
         """A dim that belongs to this layer: the same one in every trace."""
         return Dim.generated(f"{self.node.path}:{name}", size, kind)
+
+    def name_axis(self, dim: Dim, pattern: str) -> None:
+        """Let "stag:" find `dim` by the name that RETURNN gives it here: `pattern`, with the layer's name for "{}".
+
+        A derived dim cannot carry that name itself, since all layers with the same formula share it.
+        """
+        if not self.run.exact_dims and (dim.formula or dim.is_generated):
+            names = self.run.axis_names.setdefault(dim, [])
+            names += {pattern.format(self.node.name)} - {*names}
 
     def out_dim(self, default: Dim | None = None) -> Dim:
         """The output's feature dim, from `out_dim`, `n_out`, `out_type` or the target, or else `default`."""
@@ -100,8 +124,8 @@ class LayerContext:
     def assign(self, variable: tf.Variable, value: tf.Tensor) -> None:
         """Give a variable that is not trained a new value: after this training step or, inside a loop, at once."""
         if not isinstance(variable, tf.Variable):
-            return
-        if self.builder.is_in_loop:
+            self.run.keep(variable, value)
+        elif self.builder.is_in_loop:
             variable.assign(value)
         else:
             self.run.updates.append((variable, value))
@@ -160,6 +184,7 @@ class LayerContext:
     def sequence_dim(self, x: Template, axis: ops.AxisSpec = "T") -> Dim | None:
         """The dim that a layer with state runs along, or None if it is to take one step of the enclosing loop."""
         is_loop_axis = axis is single_step_dim or (axis in ("T", "t") and not x.time_dim)
+        is_loop_axis |= isinstance(axis, Dim) and axis is self.builder.loop_dim and axis not in x.dims
         if is_loop_axis and (self.step or self.step_dim):
             return self.step_dim
         return ops.find_dim(x, axis)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from returnn_tf.network.extern_data import parse_template
 from returnn_tf.network.graph import Node
 from returnn_tf.tensor import Dim, DimKind, Template, Tensor, batch_dim, current_run
+from returnn_tf.tensor.marked_dim import MarkedDim
 
 
 def declared_template(node: Node, sources: Sequence[Template]) -> Template | None:
@@ -34,7 +35,8 @@ def fitted(declared: Template, sources: Sequence[Template]) -> Template:
         new[dim] = next((other for other in reversed(free) if other.size == dim.size), dim)
     declared = declared.with_renamed(new)
     at = next((axis + 1 for axis, dim in enumerate(declared.dims) if dim.is_batch), 0)
-    implied = [dim for dim in theirs if dim.is_batch_like and dim not in declared.dims]
+    kinds = [DimKind.STEP, *([DimKind.BATCH, DimKind.BEAM] if at else [])]
+    implied = [dim for dim in theirs if dim.kind in kinds and dim not in declared.dims]
     return declared.with_dims([*declared.dims[:at], *implied, *declared.dims[at:]])
 
 
@@ -42,3 +44,10 @@ def in_declared_order(node: Node, x: Tensor) -> Tensor:
     """Where `out_type` places the batch axis, code that reads the output may count on that layout."""
     declared = declared_template(node, [x]) if "batch_dim_axis" in (node.common.out_type or {}) else None
     return x.transposed(declared.dims) if declared and set(declared.dims) == set(x.dims) else x
+
+
+def fits_out_shape(x: Template, out_shape: Collection[Dim | MarkedDim]) -> bool:
+    """Whether `x` has just these axes. A marked dim may be an axis or not."""
+    required = {dim for dim in out_shape if isinstance(dim, Dim) and not dim.is_batch_like}
+    optional = {dim.tag for dim in out_shape if not isinstance(dim, Dim)}
+    return required <= set(x.own_dims) <= required | optional

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from returnn_tf.base.config import Config
-from returnn_tf.base.errors import UserError, located, suggest, unknown
+from returnn_tf.base.errors import Unavailable, UserError, located, suggest, unknown
 from returnn_tf.base.registry import check_options, keyword_options
 from returnn_tf.tensor import Dim, DimKind, Template, Tensor, batch_dim, current_run, lengths_key
 from returnn_tf.tensor.ops import find_dim, with_same_lengths
@@ -18,7 +18,10 @@ _UNSET: Any = object()
 
 
 class ExternData(Mapping[str, Template]):
-    """The template of each data key. `vocabs` holds the options of the vocabularies that the config gives."""
+    """The template of each data key. `vocabs` holds the options of the vocabularies that the config gives.
+
+    A key without a batch axis has one here, since datasets and callers give a value for each sequence. `bind` drops it.
+    """
 
     def __init__(
         self, options: Mapping[str, Any], *, default_input: str = "data", default_target: str = "classes"
@@ -26,6 +29,7 @@ class ExternData(Mapping[str, Template]):
         self.default_input = default_input
         self.default_target = default_target
         self.vocabs: dict[str, Any] = {}
+        self._unbatched: set[str] = set()
         self._templates: dict[str, Template] = {}
         for key, given in options.items():
             with located(f"extern_data[{key!r}]"):
@@ -34,14 +38,14 @@ class ExternData(Mapping[str, Template]):
     @classmethod
     def from_config(cls, config: Config) -> ExternData:
         """From `extern_data` or, in older configs, from `num_inputs` and `num_outputs`."""
-        default_input, target = config.value("default_input", "data"), config.value("target", "classes")
-        options = config.typed_value("extern_data")
+        settings = config.settings
+        default_input, target, options = settings.default_input, settings.target, settings.extern_data
         if options is None:
-            outputs = config.typed_value("num_outputs")
+            outputs = settings.num_outputs
             options = dict(outputs) if isinstance(outputs, Mapping) else {target: outputs} if outputs else {}
-            if config.has("num_inputs"):
-                ndim = 1 if config.bool("sparse_input", False) else 2
-                options.setdefault(default_input, (config.int("num_inputs", 0), ndim))
+            if settings.num_inputs is not None:
+                ndim = 1 if settings.sparse_input else 2
+                options.setdefault(default_input, (settings.num_inputs, ndim))
         if not options or not isinstance(options, Mapping):
             example = 'extern_data = {"data": {"dim": 40}, "classes": {"dim": 10, "sparse": True}}'
             raise UserError("the config does not describe its data.", f"Add, for example: {example}")
@@ -58,8 +62,12 @@ class ExternData(Mapping[str, Template]):
 
     def require(self, key: str) -> Template:
         if key not in self:
-            raise UserError(f"unknown data key {key!r}: 'extern_data' does not list it.", suggest(key, self))
+            raise Unavailable(f"unknown data key {key!r}: 'extern_data' does not list it.", suggest(key, self))
         return self[key]
+
+    def as_bound(self, key: str) -> Template:
+        """The template of what `bind` gives for `key`."""
+        return self[key].with_dims(self[key].own_dims) if key in self._unbatched else self[key]
 
     def bind(self, batch: Mapping[str, tf.Tensor], keys: Sequence[str] | None = None) -> dict[str, Tensor]:
         """Give a batch (see `feed_spec`), or its `keys`, their dims, and tell the current run their lengths."""
@@ -69,10 +77,12 @@ class ExternData(Mapping[str, Template]):
             x = Tensor.of(self[key], tf.convert_to_tensor(batch[key]))
             if not run.is_bound(batch_dim):
                 run.bind(batch_dim, Tensor(tf.convert_to_tensor(x.width(batch_dim))), x.width(batch_dim))
+            x = _same_for_all(key, x) if key in self._unbatched else x
             for index, dim in enumerate(dim for dim in x.dims if dim.is_dynamic):
                 # Keys that are declared to share a dim must really have the same lengths.
                 own = Dim(name=f"data:{key}") if run.is_bound(dim) else dim
-                run.bind(own, Tensor(tf.convert_to_tensor(batch[lengths_key(key, index)]), [batch_dim]), x.width(dim))
+                lengths = Tensor(tf.convert_to_tensor(batch[lengths_key(key, index)]), [batch_dim])
+                run.bind(own, _same_for_all(key, lengths) if key in self._unbatched else lengths, x.width(dim))
                 x = with_same_lengths(x.renamed({dim: own}), own, dim)
             inputs[key] = x
         return inputs
@@ -90,10 +100,17 @@ class ExternData(Mapping[str, Template]):
         template = parse_template(f"extern_data:{key}", given)
         if template.dims[:1] != (batch_dim,):
             if batch_dim not in template.dims:
-                raise UserError("data without a batch axis is not implemented.")
+                self._unbatched.add(key)
             dims = [batch_dim, *template.dims_without(batch_dim)]
             return template.with_dims(dims)
         return template
+
+
+def _same_for_all(key: str, x: Tensor) -> Tensor:
+    """The first row of `x`. When the graph runs, it fails unless all rows are equal."""
+    message = f"the data key {key!r} has no batch axis in extern_data, but its values differ between sequences."
+    with tf.control_dependencies([tf.debugging.Assert(tf.reduce_all(tf.equal(x.raw, x.raw[:1])), [message])]):
+        return x.with_raw(tf.identity(x.raw)[0], x.own_dims)
 
 
 def parse_template(name: str, options: Mapping[str, Any]) -> Template:
@@ -105,7 +122,7 @@ def parse_template(name: str, options: Mapping[str, Any]) -> Template:
 def _template(
     name: str,
     *,
-    dim: int | None = None,
+    dim: int | None = _UNSET,
     shape: Sequence[int | None] | None = None,
     dims: Sequence[Dim] | None = None,
     dim_tags: Sequence[Dim] | None = None,
@@ -118,15 +135,19 @@ def _template(
     feature_dim_axis: int | None = None,
     same_dim_tags_as: Mapping[Any, Dim] | None = None,
 ) -> Template:
+    is_dim_given, dim = dim is not _UNSET, None if dim is _UNSET else dim
     if sparse and not sparse_dim:
         sparse_dim = Dim.generated(f"{name}:sparse-dim", dim, DimKind.FEATURE)
     dims = dims or dim_tags
     if dims is None:
-        if shape is None and dim is None and not sparse_dim:
+        if shape is None and not is_dim_given and not sparse_dim:
             raise UserError("the size of the features is missing.", "Give 'dim' or 'shape'.")
         if shape is None:
             shape = [*([] if time_dim_axis is None else [None]), *([] if sparse_dim else [dim])]
         dims = _dims_of_shape(name, shape, batch_dim_axis, has_features=not sparse_dim)
+    for option, axis in {"time_dim_axis": time_dim_axis, "feature_dim_axis": feature_dim_axis}.items():
+        if isinstance(axis, int) and not -len(dims) <= axis < len(dims):
+            raise UserError(f"{option!r} is {axis}, but there are {len(dims)} axes.")
     dtype = dtype or ("int32" if sparse_dim else "float32")
     try:
         dtype = tf.as_dtype(dtype).name

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -18,10 +19,20 @@ InitSpec = str | float | np.ndarray | Mapping[str, Any]
 _TRUNCATED_STDDEV = 0.8796256610342398  # of a standard normal cut off at 2
 
 
+@dataclasses.dataclass(frozen=True)
+class StoredValues:
+    """An initializer that reads a pretrained parameter from its file. `read` gives the same float32 array each time."""
+
+    read: Callable[[], np.ndarray]
+
+    def __call__(self, shape: Sequence[int], rng: np.random.Generator) -> np.ndarray:
+        return self.read()
+
+
 def parse_initializer(spec: InitSpec) -> Initializer:
     """From a number, an array, a name ("glorot_uniform"), a call ("random_normal(stddev=0.1)") or a dict of both."""
     if isinstance(spec, Mapping):
-        return _call(spec["class"], {key: value for key, value in spec.items() if key != "class"})
+        return _call(spec.get("class", ""), {key: value for key, value in spec.items() if key != "class"})
     if isinstance(spec, str) and spec.isidentifier():
         return _call(spec, {})
     if isinstance(spec, str):
@@ -43,13 +54,24 @@ def _call(name: str, options: dict[str, Any]) -> Initializer:
     return _FACTORIES[name](**options)
 
 
+@dataclasses.dataclass(frozen=True)
+class Filled:
+    """The initializer for one `value` everywhere. A store can fill a variable without calling it."""
+
+    value: float
+
+    def __call__(self, shape: Sequence[int], rng: np.random.Generator) -> np.ndarray:
+        return np.full(shape, self.value, np.float32)
+
+
 def _constant(value: Any = 0) -> Initializer:
+    if isinstance(value, int | float):
+        return Filled(float(value))
+
     def initialize(shape: Sequence[int], rng: np.random.Generator) -> np.ndarray:
         array = np.asarray(value, np.float32)
         if array.size not in (1, math.prod(shape)):
             raise UserError(f"an initial value of shape {array.shape} does not fit a parameter of shape {shape}.")
-        if array.size == 1 and not array.any():
-            return np.zeros(shape, np.float32)  # which touches no memory
         return np.broadcast_to(array.reshape(shape if array.size > 1 else ()), shape).copy()
 
     return initialize

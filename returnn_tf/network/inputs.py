@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from returnn_tf import nn
 from returnn_tf.base.errors import UserError
 from returnn_tf.network.context import LayerContext
 from returnn_tf.network.options import InputOptions
@@ -24,7 +25,7 @@ def joined_input(ctx: LayerContext) -> Tensor:
         return x
     dims, over_steps = _noise_dims(x, options)
     seed = run.random_seed(f"dropout {ctx.node.sources} {options.dropout}", per_iteration=over_steps)
-    return run.memo(("dropout", x, options.dropout, dims), lambda: ops.dropout(x, options.dropout, seed, dims))
+    return run.memo(("dropout", x, options.dropout, dims), lambda: nn.dropout(x, options.dropout, seed, dims))
 
 
 def _renamed(x: Tensor, feature_dim: Dim) -> Tensor:

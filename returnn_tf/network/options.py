@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from returnn_tf.base.errors import UserError
 from returnn_tf.base.registry import check_options
 from returnn_tf.network.spec import LOSSES, LossSpec
 from returnn_tf.tensor import Dim
+from returnn_tf.tensor.marked_dim import MarkedDim
 from returnn_tf.tensor.ops import AxisSpec
 
 
@@ -20,7 +22,7 @@ class CommonOptions:
     n_out: int | None = None
     out_dim: Dim | None = None
     out_type: Mapping[str, Any] | None = None
-    out_shape: Collection[Dim] | None = None
+    out_shape: Collection[Dim | MarkedDim] | None = None
     target: str | Sequence[str] | None = None
     size_target: str | None = None
     loss: str | None = None
@@ -58,6 +60,8 @@ class CommonOptions:
             raise UserError(f"'out_type' is implemented only as a dict, not as a {type(self.out_type).__name__}.")
         if self.n_out is not None and not (hasattr(self.n_out, "__index__") and self.n_out > 0):
             raise UserError(f"'n_out' is a positive whole number, not {self.n_out!r}.")
+        if self.L2 and not hasattr(self.L2, "__float__"):
+            raise UserError(f"'L2' is a number, not {self.L2!r}.")
 
     @property
     def size(self) -> int | None:
@@ -95,8 +99,9 @@ class LossOptions:
         return dataclasses.replace(self, use_flatten_frames=True) != LossOptions()
 
 
-def field_names(cls: type) -> list[str]:
-    return [field.name for field in dataclasses.fields(cls)]
+@functools.cache
+def field_names(cls: type) -> tuple[str, ...]:
+    return tuple(field.name for field in dataclasses.fields(cls))
 
 
 def take_fields(cls: type, options: dict[str, Any]) -> Any:

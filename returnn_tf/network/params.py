@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.ops.resource_variable_ops import ResourceVariable, UninitializedVariable
+import tree
 
 from returnn_tf.base.errors import UserError, located
-from returnn_tf.network.initializers import is_built_in
+from returnn_tf.network.initializers import Filled, StoredValues, is_built_in
+from returnn_tf.network.packed_variables import PackedVariables
 from returnn_tf.tensor.hoisting import hoisted
-from returnn_tf.tensor.run import Initializer, current_run
+from returnn_tf.tensor.run import Initializer, current_run, dtype_of
+from returnn_tf.tensor.tf_internals import ResourceVariable, new_variable
 
 _LARGE = 2**16
 
@@ -35,7 +36,7 @@ def other_names(name: str) -> list[str]:
 
 def empty_state(size: int | Sequence[int | None]) -> tf.Tensor:
     """State of that size in each row, before there are any rows."""
-    return tf.zeros([0, *(each or 0 for each in tf.nest.flatten(size))])
+    return tf.zeros([0, *(each or 0 for each in tree.flatten(size))])
 
 
 class VariableStore:
@@ -46,20 +47,57 @@ class VariableStore:
 
     def __init__(self, seed: int = 1) -> None:
         self.seed = seed
-        self.variables: dict[str, tf.Variable] = {}
+        self._variables: dict[str, tf.Variable] = {}
+        self._packed = PackedVariables(self._variables)
+        self._may_pack = False
         self._states: dict[str, tuple[tf.Variable, bool]] = {}
         self._put_aside: Callable[[Callable[[], None]], None] | None = None
+
+    @property
+    def variables(self) -> dict[str, tf.Variable]:
+        """All parameters, to read and to change. So none stays packed: see `packing`."""
+        self._packed.pin(self._variables)
+        return self._variables
+
+    @property
+    def names(self) -> set[str]:
+        return set(self._variables)
 
     @property
     def trainable(self) -> dict[str, tf.Variable]:
         return {name: variable for name, variable in self.variables.items() if variable.trainable}
 
     def get(self, name: str, shape: Sequence[int], initializer: Initializer, trainable: bool) -> tf.Variable:
-        name = next((other for other in other_names(name) if other in self.variables), name)
-        if name not in self.variables:
-            self.variables[name] = self._new_variable(name, shape, initializer, trainable)
-        _check_shape(name, self.variables[name].shape, shape)
-        return self.variables[name]
+        name = next((other for other in other_names(name) if other in self._variables), name)
+        if name not in self._variables:
+            self._variables[name] = self._new_variable(name, shape, initializer, trainable)
+        _check_shape(name, self._variables[name].shape, shape)
+        if not self._may_pack:
+            self._packed.pin([name])
+        return self._variables[name]
+
+    def added_since(self, known: Collection[str]) -> dict[str, tf.Variable]:
+        """The variables besides the `known` ones, to be filled before the trace that has made them is settled."""
+        return {name: variable for name, variable in self._variables.items() if name not in known}
+
+    def values_of(self, name: str) -> np.ndarray:
+        """A copy of one parameter. It is unpacked only until the next trace is settled."""
+        self._packed.unpack([name])
+        return self._variables[name].numpy()
+
+    def remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            del self._variables[name]
+            self._packed.forget(name)
+
+    @contextmanager
+    def packing(self) -> Iterator[PackedVariables]:
+        """For a trace that trains nothing. Its variables may be packed or empty, so the block must `settle` them."""
+        self._may_pack = True
+        try:
+            yield self._packed
+        finally:
+            self._may_pack = False
 
     @contextmanager
     def drawing_aside(self) -> Iterator[None]:
@@ -75,26 +113,30 @@ class VariableStore:
             job.result()
 
     def _new_variable(self, name: str, shape: Sequence[int], initializer: Initializer, trainable: bool) -> tf.Variable:
-        """`tf.Variable` would tell the enclosing `tf.function`, which then traces everything a second time."""
-        draw = functools.partial(initializer, shape, np.random.default_rng([self.seed, *name.encode()]))
-        if not (self._put_aside and math.prod(shape) >= _LARGE and is_built_in(initializer)):
-            value = draw()
-            with tf.init_scope():
-                return ResourceVariable(value, trainable, dtype=tf.float32, name=_op_name(name))
-        with tf.init_scope():
-            variable = UninitializedVariable(trainable, shape=shape, dtype=tf.float32, name=_op_name(name))
+        variable = new_variable(_op_name(name), shape, dtype_of(initializer), trainable)
 
         def fill() -> None:
-            with located(f"parameter {name!r}"):
-                variable.assign(draw(), read_value=False)
+            if isinstance(initializer, Filled):  # Copying an array would hold Python's lock, and stall the trace.
+                value = tf.raw_ops.Fill(dims=np.array(shape, np.int64), value=initializer.value)
+            else:
+                rng = np.random.default_rng([self.seed, *name.encode()])
+                value = tf.convert_to_tensor(initializer(shape, rng), variable.dtype)
+            _check_shape(name, value.shape, shape)
+            tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
 
-        self._put_aside(fill)
+        if isinstance(initializer, StoredValues) and self._may_pack:
+            self._packed.add_empty(name, initializer.read)  # Only the finished trace shows which form is needed.
+        elif self._put_aside and math.prod(shape) >= _LARGE and is_built_in(initializer):
+            self._put_aside(located(f"parameter {name!r}")(fill))
+        else:
+            with tf.init_scope():
+                fill()
         return variable
 
     def state(self, name: str, size: int | Sequence[int | None], per_epoch: bool) -> tf.Variable:
         if name not in self._states:
             with tf.init_scope():
-                empty, shape = empty_state(size), tf.TensorShape([None, *tf.nest.flatten(size)])
+                empty, shape = empty_state(size), tf.TensorShape([None, *tree.flatten(size)])
                 self._states[name] = ResourceVariable(empty, False, name=_op_name(name), shape=shape), per_epoch
         return self._states[name][0]
 
@@ -118,7 +160,7 @@ class ShapeStore:
     def get(self, name: str, shape: Sequence[int], initializer: Initializer, trainable: bool) -> tf.Tensor:
         _check_shape(name, self.shapes.setdefault(name, tuple(shape)), shape)
         with hoisted(current_run().step):  # Like a variable, it must outlast the loop that first asks for it.
-            return tf.broadcast_to(0.0, shape)
+            return tf.broadcast_to(tf.zeros([], dtype_of(initializer)), shape)
 
     def state(self, name: str, size: int | Sequence[int | None], per_epoch: bool) -> tf.Tensor:
         return empty_state(size)

@@ -20,7 +20,7 @@ def with_param_noise(ctx: LayerContext, name: str, value: tf.Tensor) -> tf.Tenso
 
     def setting(key: str) -> Any:
         given = (getattr(node.common, key) for node in ctx.node.lineage())
-        return next((each for each in given if each is not None), ctx.run.config and ctx.run.config.float(key, 0))
+        return next((each for each in given if each is not None), ctx.settings[key])
 
     def seed(purpose: str) -> tf.Tensor:
         return ctx.run.random_seed(f"{purpose} {ctx.node.path} {name}", per_iteration=False)

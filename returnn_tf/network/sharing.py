@@ -85,9 +85,9 @@ def find_variable(ctx: LayerContext, wanted: Declaration) -> tuple[str | None, A
 
 def _apply(ctx: LayerContext, rule: Reuse, key: str, wanted: Declaration) -> tuple[str | None, Any]:
     owner = rule.reuse_layer.node if rule.reuse_layer else None
-    offered = {_local_name(each.name, owner): each for each in ctx.builder.declared_in(owner)} if owner else {}
     if rule.custom:
-        return None, _computed(ctx, rule.custom, key, wanted, owner, offered)
+        return None, _computed(ctx, rule.custom, key, wanted, owner)
+    offered = {_local_name(each.name, owner): each for each in ctx.builder.declared_in(owner)} if owner else {}
     if key in offered:
         return offered[key].name, ctx.builder.variable(offered[key])
     if rule.layer_output:
@@ -99,23 +99,26 @@ def _apply(ctx: LayerContext, rule: Reuse, key: str, wanted: Declaration) -> tup
 
 
 def _computed(
-    ctx: LayerContext,
-    function: Callable[..., Any],
-    key: str,
-    wanted: Declaration,
-    owner: Node | None,
-    offered: Mapping[str, Declaration],
+    ctx: LayerContext, function: Callable[..., Any], key: str, wanted: Declaration, owner: Node | None
 ) -> tf.Tensor:
-    def read(declaration: Declaration) -> tf.Tensor:
-        return ctx.run.read(declaration.name, ctx.builder.variable(declaration))
-
     def getter(name: str = wanted.name, shape: Sequence[int] = wanted.shape, **_: Any) -> tf.Tensor:
-        return read(wanted._replace(name=name, shape=list(shape)))
+        return _read(ctx, wanted._replace(name=name, shape=list(shape)))
 
-    other = owner and SimpleNamespace(name=owner.name, params={name: read(each) for name, each in offered.items()})
+    other = owner and SimpleNamespace(name=owner.name, params=params_of(ctx, owner))
     described = {"full_name": wanted.name, "name": key, "shape": tuple(wanted.shape), "dtype": tf.float32}
     with hoisted(ctx.run.step), call_for(ctx) as call:
         return tf.convert_to_tensor(function(base_layer=call.layer(), reuse_layer=other, getter=getter, **described))
+
+
+def params_of(ctx: LayerContext, layer: Node) -> dict[str, tf.Tensor]:
+    """The values of the parameters that `layer` and the layers in it have made, by their names within it."""
+    declarations = ctx.builder.declared_in(layer, so_far=layer is ctx.node)
+    return {_local_name(each.name, layer): _read(ctx, each) for each in declarations}
+
+
+def _read(ctx: LayerContext, declaration: Declaration) -> tf.Tensor:
+    variable = ctx.builder.variable(declaration)
+    return variable if ctx.builder.is_scratch else ctx.run.read(declaration.name, variable)
 
 
 def _local_name(name: str, layer: Node) -> str:

@@ -17,10 +17,19 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 @dataclasses.dataclass(frozen=True)
 class Mode:
-    """What a network is built for: with or without its losses, and with true labels or by beam search."""
+    """What a network is built for: with or without its losses, and with true labels or by beam search.
+
+    `is_side_search` marks the search of an extra network beside a main network that follows the true labels.
+    """
 
     losses: bool = True
     search: bool = False
+    is_side_search: bool = False
+
+    @property
+    def runs_along_targets(self) -> bool:
+        """Whether a loop with a target takes one step for each of its labels."""
+        return self.losses and (self.is_side_search or not self.search)
 
 
 SEARCH = Mode(losses=False, search=True)
@@ -43,6 +52,14 @@ class Unit:
 
 
 @dataclasses.dataclass(frozen=True)
+class RegionPlan:
+    """The names of the values that a layer passes to a closed body, and of those that it takes back."""
+
+    given: Sequence[str]
+    results: Sequence[str]
+
+
+@dataclasses.dataclass(frozen=True)
 class Plan:
     """How one layer takes part in one mode, decided from its options before anything is built."""
 
@@ -54,6 +71,7 @@ class Plan:
     stays_in_loop: bool = False
     grows: bool = False  # in a loop, its output has one more frame in each step
     whole_sequences: bool = False
+    regions: Mapping[str, RegionPlan] = dataclasses.field(default_factory=dict)  # by the options that hold their dicts
 
 
 class Inputs(enum.Enum):
@@ -74,16 +92,17 @@ class Signature:
         self.positional = [p for p in parameters if p.kind is not p.KEYWORD_ONLY][1:]
 
     @functools.cached_property
-    def _hints(self) -> dict[str, Any]:
-        return typing.get_type_hints(self.function)
+    def _hints(self) -> dict[str, list[Any]]:
+        """The type of each option, and all types inside that."""
+        return {option: list(_walk(hint)) for option, hint in typing.get_type_hints(self.function).items()}
 
     def annotated_with(self, option: str, kind: type) -> bool:
         """Whether `kind` occurs anywhere in the type of `option`."""
-        return any(hint is kind for hint in _walk(self._hints.get(option)))
+        return any(hint is kind for hint in self._hints.get(option, ()))
 
     def keywords(self, option: str) -> set[str]:
         """The strings that the type of `option` lists as literals. They are not names of layers."""
-        literals = (hint for hint in _walk(self._hints.get(option)) if typing.get_origin(hint) is Literal)
+        literals = (hint for hint in self._hints.get(option, ()) if typing.get_origin(hint) is Literal)
         return {word for hint in literals for word in typing.get_args(hint)}
 
 

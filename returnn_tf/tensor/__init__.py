@@ -2,6 +2,7 @@
 
 from returnn_tf.tensor.dim import Dim, DimKind, batch_dim
 from returnn_tf.tensor.run import LossValue, RunContext, current_run
+from returnn_tf.tensor.target import Target
 from returnn_tf.tensor.template import Template, feed_spec, lengths_key
 from returnn_tf.tensor.tensor import Tensor
 
@@ -10,6 +11,7 @@ __all__ = [
     "DimKind",
     "LossValue",
     "RunContext",
+    "Target",
     "Template",
     "Tensor",
     "batch_dim",

@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager, nullcontext
 
 import tensorflow as tf
 
+from returnn_tf.tensor.tf_internals import enclosing_graphs
+
 
 def hoisted(*inputs: object) -> AbstractContextManager[object]:
     """Make the block's ops in the outermost graph that sees all of `inputs`.
@@ -16,7 +18,5 @@ def hoisted(*inputs: object) -> AbstractContextManager[object]:
     graphs = {value.graph for value in inputs if tf.is_symbolic_tensor(value)}  # type: ignore[attr-defined]
     if not graphs:
         return nullcontext()
-    innermost = graph = tf.compat.v1.get_default_graph()
-    while graph is not None and graph not in graphs:
-        graph = getattr(graph, "outer_graph", None) if graph.building_function else None
-    return nullcontext() if graph in (None, innermost) else graph.as_default()
+    graph = next((graph for graph in enclosing_graphs() if graph in graphs), None)
+    return nullcontext() if graph is None or graph is tf.compat.v1.get_default_graph() else graph.as_default()

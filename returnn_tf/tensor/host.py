@@ -1,9 +1,8 @@
-"""Calls from a running graph into Python, with their UserErrors kept whole."""
+"""Calls from a running graph into Python, with their exceptions kept whole."""
 
 from __future__ import annotations
 
 import uuid
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,10 +11,11 @@ import numpy as np
 import tensorflow as tf
 
 from returnn_tf.base.errors import UserError
+from returnn_tf.tensor.tf_internals import owned_by_graph
 
-__all__ = ["call_python", "owned_by_graph", "user_errors_restored"]
+__all__ = ["call_python", "user_errors_restored"]
 
-_raised: dict[str, UserError] = {}
+_raised: dict[str, Exception] = {}
 
 
 def call_python(
@@ -23,16 +23,18 @@ def call_python(
 ) -> list[tf.Tensor]:
     """`function` of NumPy arrays as an op without gradient. `where` is the place that its errors name.
 
-    TensorFlow would bury an exception in a traceback of its own, so a UserError travels as a failed assertion.
+    TensorFlow would bury an exception in a traceback of its own, so it travels as a failed assertion.
     """
 
     def guarded(*arrays: np.ndarray) -> list[Any]:
         try:
             results, failure = function(*arrays), ""
-        except UserError as error:
-            error.where.insert(0, where)
+        except Exception as error:
+            if isinstance(error, UserError):
+                error.where.insert(0, where)
+            cause = error.message if isinstance(error, UserError) else repr(error)
             _raised[key := uuid.uuid4().hex] = error
-            results, failure = [np.zeros([size or 0 for size in s.shape]) for s in specs], f"{error.message} ({key})"
+            results, failure = [np.zeros([size or 0 for size in s.shape]) for s in specs], f"{cause} ({key})"
         return [failure.encode(), *(np.asarray(x, s.dtype.as_numpy_dtype) for x, s in zip(results, specs, strict=True))]
 
     dtypes = [tf.string, *(spec.dtype for spec in specs)]
@@ -43,21 +45,9 @@ def call_python(
         return [tf.stop_gradient(tf.ensure_shape(x, spec.shape)) for x, spec in zip(outputs, specs, strict=True)]
 
 
-def owned_by_graph(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` for `tf.numpy_function`, freed with the trace. TensorFlow 2.16 would keep it until the exit."""
-    if not tf.inside_function():
-        return function
-    graph = tf.compat.v1.get_default_graph()
-    while graph.building_function:
-        graph._returnn_tf_callbacks = [*getattr(graph, "_returnn_tf_callbacks", []), function]
-        graph = graph.outer_graph
-    proxy = weakref.proxy(function)
-    return lambda *arguments: proxy(*arguments)
-
-
 @contextmanager
 def user_errors_restored() -> Iterator[None]:
-    """Around a run of a graph: raises the UserError of a `call_python` in place of TensorFlow's error."""
+    """Around a run of a graph: raises the exception of a `call_python` in place of TensorFlow's error."""
     try:
         yield
     except tf.errors.OpError as error:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import hashlib
+import weakref
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,12 +19,33 @@ import tensorflow as tf
 from returnn_tf.base.errors import UserError
 from returnn_tf.tensor.dim import OPERATORS, Dim, Formula
 from returnn_tf.tensor.hoisting import hoisted
+from returnn_tf.tensor.padding_switch import PaddingSwitch
+from returnn_tf.tensor.target import Site, Target
 from returnn_tf.tensor.tensor import Tensor
 
 T = TypeVar("T")
 Initializer = Callable[[Sequence[int], np.random.Generator], np.ndarray]
 
+_MAX_EAGER_MEMOS = 512
+_STEPS_PER_BATCH_NUMBER = 2**32
+
 _current: ContextVar[RunContext] = ContextVar("run")
+
+
+@dataclasses.dataclass(frozen=True)
+class TypedInitializer:
+    """The initializer of a parameter that holds integers or bools. All others are float32."""
+
+    draw: Initializer
+    dtype: str
+
+    def __call__(self, shape: Sequence[int], generator: np.random.Generator) -> np.ndarray:
+        return np.asarray(self.draw(shape, generator)).astype(self.dtype)
+
+
+def dtype_of(initializer: Initializer) -> tf.DType:
+    """The dtype of the parameter that `initializer` is for."""
+    return tf.as_dtype(initializer.dtype) if isinstance(initializer, TypedInitializer) else tf.float32
 
 
 class ParameterStore(Protocol):
@@ -56,7 +79,9 @@ class RunContext:
     """The state of one trace: dynamic sizes, masks, the train flag, the step, random seeds and losses.
 
     Use it as a context manager; dim-aware operations find it through `current_run()`. With `exact_dims`, they
-    never take two different dims for one axis.
+    never take two different dims for one axis. With `mask_padding`, layers treat each sequence as if it were alone,
+    whatever their options say. The `target` says which kernels and which precision the graph is for.
+    Outside training the `step` stands still, and so `batch_number` gives each batch random numbers of its own.
     """
 
     def __init__(
@@ -67,29 +92,37 @@ class RunContext:
         step: int | tf.Tensor = 0,
         seed: int = 1,
         replica: int = 0,
+        batch_number: tf.Tensor | None = None,
         behavior_version: int = 0,
-        mask_padding: bool = False,
+        mask_padding: bool = True,
         exact_dims: bool = False,
         config: Any = None,
+        target: Target | None = None,
     ) -> None:
         self.params = params
         self.train = train
         self.step = tf.identity(tf.cast(step, tf.int64))
         self.seed = seed
         self.replica = replica
+        self.num_replicas = 1
         self.behavior_version = behavior_version
         self.mask_padding = mask_padding
         self.exact_dims = exact_dims
         self.config = config
-        # An export sets these: the device that its graph is for, and whether it keeps packed weights between calls.
-        self.for_gpu = bool(tf.config.get_visible_devices("GPU"))
-        self.packs_weights = False
+        self.target = target or Target()
+        self.site = Site()
+        self.intermittent: set[str] = set()  # parameters that some steps do not use; their gradient is then zeros
+        self.padding = PaddingSwitch(self.step)
         self.losses: dict[str, LossValue] = {}
         self.penalties: list[tf.Tensor] = []
         self.updates: list[tuple[tf.Variable, tf.Tensor]] = []
+        self.kept: list[tuple[tf.Tensor, tf.Tensor]] = []  # for a `Stepper`: each given state, and its next value
+        self.checkpoint_scopes: list[list[tf.Operation]] = []  # see recomputation.py
+        self.axis_names: dict[Dim, list[str]] = {}  # by which configs find a derived dim; see `LayerContext.name_axis`
         self._extents: ChainMap[Dim, _Extent] = ChainMap()
         self._memo: ChainMap[Hashable, Any] = ChainMap()
-        self._iteration = self.step
+        self._batch_counter = self.step if batch_number is None else self.step + batch_number * _STEPS_PER_BATCH_NUMBER
+        self._iteration = self._batch_counter
         self._values: dict[str, tf.Tensor] = {}
         self._tokens: list[Token[RunContext]] = []
 
@@ -115,6 +148,13 @@ class RunContext:
             with hoisted(self.step):
                 self._values[name] = tf.convert_to_tensor(variable)
         return self._values[name]
+
+    def keep(self, state: tf.Variable | tf.Tensor, value: tf.Tensor) -> None:
+        """Make `value` what the next batch finds in `state`, which has come from `params.state`."""
+        if isinstance(state, tf.Variable):
+            state.assign(value)
+        elif not self.site.is_scratch:
+            self.kept.append((state, value))
 
     def bind(self, dim: Dim, sizes: Tensor, width: int | tf.Tensor | None = None) -> None:
         """Give `dim` its lengths, and the size of its axis with padding (by default the greatest length)."""
@@ -142,6 +182,22 @@ class RunContext:
             self._memo[key] = compute()
         return self._memo[key]
 
+    def keep_only_living_dims(self) -> None:
+        """For a step that runs eagerly, and makes new dims without end: let their lengths go when they do."""
+        self._extents = ChainMap(weakref.WeakKeyDictionary(self._extents))
+
+    def blank(self, iteration: tf.Tensor) -> RunContext:
+        """A context with the same settings, for another trace: it knows no lengths. `iteration` seeds its draws."""
+        run = copy.copy(self)
+        run._iteration = run._batch_counter = iteration
+        run._extents, run._memo, run._values, run._tokens = ChainMap(), ChainMap(), {}, []
+        return run
+
+    def trim_memo(self) -> None:
+        """For a step that runs eagerly: forget what `memo` holds, once that is much."""
+        if len(self._memo.maps[0]) > _MAX_EAGER_MEMOS:
+            self._memo.clear()
+
     @contextmanager
     def scope(
         self, iteration: tf.Tensor | None = None, *, restrict: Callable[[Tensor], Tensor] | None = None
@@ -163,10 +219,19 @@ class RunContext:
         finally:
             self._extents, self._memo, self._iteration = saved
 
+    @contextmanager
+    def at(self, site: Site) -> Iterator[None]:
+        """Build the block at `site`."""
+        saved, self.site = self.site, site
+        try:
+            yield
+        finally:
+            self.site = saved
+
     def random_seed(self, name: str, *, per_iteration: bool = True) -> tf.Tensor:
-        """A seed for `tf.random.stateless_*`: a function of the run's seed, step and replica, and of `name`."""
+        """A seed for `tf.random.stateless_*`: a function of the seed, step, batch and replica, and of `name`."""
         digest = hashlib.blake2b(f"{self.seed} {self.replica} {name}".encode(), digest_size=7).digest()
-        counter = self._iteration if per_iteration else self.step
+        counter = self._iteration if per_iteration else self._batch_counter
         with hoisted(counter):
             return tf.stack([tf.constant(int.from_bytes(digest, "little"), tf.int64), counter])
 
@@ -198,6 +263,11 @@ def current_run() -> RunContext:
         return _current.get()
     except LookupError:
         raise RuntimeError("this needs a RunContext: use `with RunContext(...):`") from None
+
+
+def axis_names(dim: Dim) -> list[str]:
+    """The names that the layers of the current run, if there is one, have given to `dim`."""
+    return run.axis_names.get(dim, []) if (run := _current.get(None)) else []
 
 
 def _operand_dims(formula: Formula) -> list[Dim]:

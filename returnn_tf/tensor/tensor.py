@@ -21,21 +21,11 @@ class Activated(NamedTuple):
     input: Tensor
 
 
-class Factors(NamedTuple):
-    """How a tensor came out of a linear map without a bias."""
-
-    input: Tensor
-    weights: tf.Tensor
-
-
 class Tensor(Template):
     """A TensorFlow tensor `raw` with a dim for each axis. Never changed once made. Padding may hold anything.
 
-    Where `activated`, `terms` or `factors` tell how it was made, a later layer may find a better way to its result.
+    If it came out of an activation function, `activated` has its input, from which a loss or a logarithm is exact.
     """
-
-    terms: Sequence[Tensor] = ()  # of which it is the sum
-    factors: Factors | None = None
 
     def __init__(
         self,
@@ -66,6 +56,16 @@ class Tensor(Template):
             time_dim=template.time_dim,
             feature_dim=template.feature_dim,
         )
+
+    @staticmethod
+    def unchecked(
+        raw: tf.Tensor, dims: tuple[Dim, ...], sparse_dim: Dim | None, time_dim: Dim | None, feature_dim: Dim | None
+    ) -> Tensor:
+        """For values that are known to fit, with the attributes as another tensor has them. It takes far less time."""
+        x = object.__new__(Tensor)
+        x.raw, x.dims, x.dtype, x.activated, x._layouts = raw, dims, raw.dtype.name, None, {dims: raw}
+        x.sparse_dim, x.time_dim, x.feature_dim = sparse_dim, time_dim, feature_dim
+        return x
 
     def with_raw(self, raw: tf.Tensor, dims: Iterable[Dim] | None = None) -> Tensor:
         return Tensor.of(self, raw, dims)
@@ -100,7 +100,7 @@ class Tensor(Template):
         if tuple(dims) == self.dims:
             return self
         x = self.with_raw(self.raw_as(dims), dims)
-        x.activated, x.terms, x.factors = self.activated, self.terms, self.factors
+        x.activated = self.activated
         return x
 
     def with_last(self, *dims: Dim) -> Tensor:

@@ -18,12 +18,13 @@ from returnn_tf.tensor.ops.masking import (
     count_frames,
     masked,
     never_empty,
+    note_padding_read,
     padded_dims,
     positions,
     sequence_mask,
     with_same_lengths,
 )
-from returnn_tf.tensor.ops.precision import multiplied, product_dtype, products_in
+from returnn_tf.tensor.ops.precision import autocast
 from returnn_tf.tensor.ops.products import dot, project
 from returnn_tf.tensor.ops.reduction import longest, reduce, softmax
 from returnn_tf.tensor.ops.shapes import (
@@ -45,6 +46,7 @@ __all__ = [
     "activate",
     "adapt",
     "alias_dim",
+    "autocast",
     "common_template",
     "concat_features",
     "count_frames",
@@ -64,14 +66,12 @@ __all__ = [
     "longest",
     "masked",
     "merge_dims",
-    "multiplied",
     "never_empty",
+    "note_padding_read",
     "outer",
     "pad",
     "padded_dims",
     "positions",
-    "product_dtype",
-    "products_in",
     "project",
     "reduce",
     "sequence_mask",

@@ -38,6 +38,7 @@ _OWN: dict[str, Callable[..., tf.Tensor]] = {
     "gelu2": lambda x: x * tf.sigmoid(1.702 * x),
     "gelu3": tf.nn.gelu,
     "neg": tf.negative,
+    "relu_square": lambda x: tf.square(tf.nn.relu(x)),
 }
 _LOGARITHMS: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
     "softmax": tf.nn.log_softmax,

@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable, Sequence
 
 from returnn_tf.base.errors import UserError, suggest
-from returnn_tf.tensor.dim import Dim, DimKind
+from returnn_tf.tensor.dim import Dim, DimKind, batch_dim
+from returnn_tf.tensor.run import axis_names
 from returnn_tf.tensor.template import Template
 
 AxisSpec = Dim | str | int | Sequence[Dim | str | int] | None
@@ -47,7 +48,9 @@ def find_dims(x: Template, spec: AxisSpec) -> list[Dim]:
     if spec is None or spec == "":
         return []
     if isinstance(spec, Dim):
-        return _single(x, spec, [spec] if spec in x.dims else [])
+        # The batch dim also names a batch that was flattened, or merged with other axes.
+        others = _SINGLE["batch"](x) if spec is batch_dim else []
+        return _single(x, spec, [spec] if spec in x.dims else others)
     if isinstance(spec, int):
         return _single(x, spec, _nth(_counted(x), spec))
     if isinstance(spec, str):
@@ -85,9 +88,35 @@ def _nth(dims: list[Dim], index: int) -> list[Dim]:
 
 
 def _named(x: Template, part: str, spatial_only: bool) -> list[Dim]:
-    kinds = (DimKind.SPATIAL, DimKind.STEP) if spatial_only else tuple(DimKind)
-    found = [dim for dim in x.dims if dim.kind in kinds and part in dim.name.lower()]
+    """The dims with `part` in a name. Each way of looking is tried only if those before it find nothing."""
+
+    def is_spatial(dim: Dim) -> bool:
+        return dim.kind in (DimKind.SPATIAL, DimKind.STEP) or bool(axis_names(dim))
+
+    def loosely(name: str) -> str:
+        return re.sub("[-_:]", "", name.lower())
+
+    tests: list[Callable[[Dim], bool]] = [
+        lambda dim: any(part in name.lower() for name in _given_names(dim)),
+        lambda dim: part in dim.name.lower(),
+        lambda dim: any(loosely(part) in loosely(name) for name in _given_names(dim)),
+    ]
+    groups = [[dim for dim in x.dims if is_spatial(dim)], _spatial(x)] if spatial_only else [list(x.dims)]
+    found = next(filter(None, (list(filter(test, dims)) for test in tests for dims in groups)), [])
     return [dim for dim in found if not dim.is_batch_like] or found
+
+
+def _given_names(dim: Dim) -> list[str]:
+    """Those from the layers that made `dim`, or that made the dims from which it is derived."""
+    names, seen, waiting = [], set(), [dim]
+    while waiting:
+        if (each := waiting.pop()) not in seen:
+            seen.add(each)
+            if axis_names(each) or not each.formula:
+                names += axis_names(each) or [each.name]
+            else:
+                waiting += [operand for operand in each.formula.operands if isinstance(operand, Dim)]
+    return names
 
 
 def _single(x: Template, spec: AxisSpec, found: list[Dim]) -> list[Dim]:

@@ -19,6 +19,7 @@ def match_dims(x: Template, other: Template) -> dict[Dim, Dim]:
 
     Configs that give only sizes rely on this. Static dims pair if their sizes agree (from behaviour version 16 only
     generated ones), dynamic ones if they derive from the same dim, and before version 11 a size of 1 pairs with any.
+    Among several axes of one size, the first pairs with the first.
     """
     if current_run().exact_dims:
         return {}
@@ -33,10 +34,10 @@ def match_dims(x: Template, other: Template) -> dict[Dim, Dim]:
         return version < 11 and any(d.size == 1 and d.is_generated for d in (a, b))
 
     pairs: dict[Dim, Dim] = {}
-    for fits in (same_size, stretches):
-        for dim in _features_first(x):
+    for fits, order in [(same_size, lambda x: x.own_dims), (stretches, _features_first)]:
+        for dim in order(x):
             if dim not in other.dims and dim not in pairs:
-                free = [d for d in _features_first(other) if d not in x.dims and d not in pairs.values()]
+                free = [d for d in order(other) if d not in x.dims and d not in pairs.values()]
                 if partner := next((d for d in free if fits(dim, d)), None):
                     pairs[dim] = partner
     return pairs
@@ -44,7 +45,10 @@ def match_dims(x: Template, other: Template) -> dict[Dim, Dim]:
 
 def adapt(x: Tensor, other: Template) -> Tensor:
     """`x` in the dims of `other` wherever they pair up. An axis of size 1 that must stretch is dropped."""
-    pairs = match_dims(x, other)
+    run, pairs = current_run(), match_dims(x, other)
+    bound = [pair for pair in pairs.items() if pair[0].is_dynamic and all(map(run.is_bound, pair))]
+    if any(run.sizes(dim).raw is not run.sizes(partner).raw for dim, partner in bound):
+        run.padding.note_read()  # Where the partner is longer, padded frames of `x` become real ones.
     stretched = [dim for dim, partner in pairs.items() if dim.size == 1 and partner.size != 1]
     return squeeze(x, stretched).renamed({dim: partner for dim, partner in pairs.items() if dim.size == partner.size})
 

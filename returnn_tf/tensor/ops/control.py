@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import tensorflow as tf
 import tree
 
 from returnn_tf.tensor.dim import Dim
+from returnn_tf.tensor.gpu import builds_for_gpu
+from returnn_tf.tensor.gpu import loop as gpu_loop
 from returnn_tf.tensor.ops.broadcast import adapt, expand_to
 from returnn_tf.tensor.run import current_run
 from returnn_tf.tensor.template import Template
@@ -29,13 +31,26 @@ def while_loop(condition: Callable[[State], tf.Tensor], body: Callable[[State], 
         pairs = zip(slots, tree.flatten(state), strict=True)
         return [expand_to(adapt(x, s), s.dims).raw if isinstance(s, Tensor) else x for s, x in pairs]
 
-    final = tf.while_loop(
+    final = raw_loop(
         lambda *raws: condition(pack(raws)),
         lambda *raws: unpack(body(pack(raws))),
         [slot.raw if isinstance(slot, Tensor) else slot for slot in slots],
-        shape_invariants=[tf.TensorShape(slot.shape) for slot in slots],
+        [tf.TensorShape(slot.shape) for slot in slots],
     )
     return pack(final)
+
+
+def raw_loop(
+    condition: Callable[..., tf.Tensor],
+    body: Callable[..., Any],
+    initial: Sequence[Any],
+    shapes: Sequence[Any] | None = None,
+) -> Any:
+    """`tf.while_loop`, in the form that suits the target. `shapes` are its shape invariants."""
+    if not builds_for_gpu() or tf.executing_eagerly():
+        return tf.while_loop(condition, body, initial, shapes)
+    shapes = shapes or tf.nest.map_structure(lambda x: tf.convert_to_tensor(x).shape, initial)
+    return gpu_loop.while_loop(condition, body, initial, shapes)
 
 
 def new_stack(template: Template) -> tf.Tensor:

@@ -37,6 +37,13 @@ def padded_dims(dims: Sequence[Dim]) -> list[Dim]:
     return [dim for dim in dims if dim.is_dynamic and current_run().sizes(dim).dims]
 
 
+def note_padding_read(dims: Sequence[Dim]) -> None:
+    """Declare that a result depends on the padding along `dims`. The layers so far then compute theirs."""
+    run = current_run()
+    if padded_dims([dim for dim in dims if run.is_bound(dim)]):
+        run.padding.note_read(for_certain=True)
+
+
 def masked(x: Tensor, value: float = 0, dims: Sequence[Dim] | None = None) -> Tensor:
     """`x` with its padding along `dims` (by default all) set to `value`."""
     padded = padded_dims(x.dims if dims is None else dims)
@@ -55,8 +62,7 @@ def never_empty(raw: tf.Tensor, axes: Collection[int], value: float = 0) -> tf.T
         at_end = [[0, int(axis in unknown)] for axis in range(raw.shape.rank)]
         amounts = tf.maximum(at_end - tf.shape(raw)[:, None], 0)
         padded = tf.pad(raw, amounts, constant_values="" if raw.dtype == tf.string else tf.cast(value, raw.dtype))
-    padded.set_shape(raw.shape)
-    return padded
+        return tf.ensure_shape(padded, raw.shape)  # As an op, so that a converter knows the number of channels.
 
 
 def count_frames(dims: Sequence[Dim]) -> Tensor:

@@ -2,36 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 
 import tensorflow as tf
 
-_lowering: ContextVar[tuple[tf.DType, tf.Graph] | None] = ContextVar("lowering", default=None)
+from returnn_tf.tensor.hoisting import hoisted
+from returnn_tf.tensor.run import current_run
+
+Product = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
 
-@contextmanager
-def products_in(dtype: tf.DType | None) -> Iterator[None]:
-    """Let `multiplied` use `dtype` in the graph that is being built.
-
-    The bodies of loops and branches keep float32: a loop would add up the gradients of its steps in 16 bits.
-    """
-    token = _lowering.set((dtype, tf.compat.v1.get_default_graph()) if dtype else None)
-    try:
-        yield
-    finally:
-        _lowering.reset(token)
-
-
-def product_dtype() -> tf.DType | None:
-    """The type of products at this place in the graph, if it is not float32."""
-    dtype, graph = _lowering.get() or (None, None)
-    return dtype if graph is tf.compat.v1.get_default_graph() else None
-
-
-def multiplied(product: Callable[[tf.Tensor, tf.Tensor], tf.Tensor], a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
-    """`product(a, b)`, in the precision that `products_in` asks for."""
-    if (dtype := product_dtype()) is None or a.dtype != tf.float32:
+def autocast(product: Product, a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    """`product(a, b)`, computed in the target's `compute_dtype` if the factors are float32."""
+    run = current_run()
+    dtype = run.target.compute_dtype
+    if dtype == tf.float32 or a.dtype != tf.float32 or run.site.is_scratch:
         return product(a, b)
+    if any(tf.is_symbolic_tensor(x) and x.graph is not tf.compat.v1.get_default_graph() for x in (a, b)):
+        return _in_loop_body(product, a, b, dtype)
     return tf.cast(product(tf.cast(a, dtype), tf.cast(b, dtype)), tf.float32)
+
+
+def _in_loop_body(product: Product, a: tf.Tensor, b: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """A factor from outside the loop is cast once, but its gradient is cast back in each step.
+
+    So the loop adds that gradient up in float32, and stores no copy of the weights for each step.
+    """
+
+    def rounded(x: tf.Tensor) -> tf.Tensor:
+        with hoisted(x):
+            return tf.stop_gradient(tf.cast(x, dtype))
+
+    factors = [rounded(a), rounded(b)]
+
+    def gradients(d_y: tf.Tensor) -> list[tf.Tensor]:
+        with tf.GradientTape() as tape:
+            tape.watch(watched := [tf.identity(x) for x in factors])
+            y = product(*watched)  # Only its gradient runs.
+        return [
+            tf.cast(d_x, tf.float32) for d_x in tape.gradient(y, watched, tf.cast(tf.convert_to_tensor(d_y), dtype))
+        ]
+
+    return tf.custom_gradient(lambda *_: (tf.cast(product(*factors), tf.float32), gradients))(a, b)

@@ -10,7 +10,7 @@ from returnn_tf.base.errors import UserError, unknown
 from returnn_tf.tensor.dim import Dim
 from returnn_tf.tensor.ops.activations import activate
 from returnn_tf.tensor.ops.broadcast import elementwise, expand_to
-from returnn_tf.tensor.ops.masking import count_frames, masked, never_empty, padded_dims
+from returnn_tf.tensor.ops.masking import count_frames, masked, never_empty, note_padding_read, padded_dims
 from returnn_tf.tensor.run import current_run
 from returnn_tf.tensor.tensor import Tensor
 
@@ -23,7 +23,9 @@ def reduce(x: Tensor, mode: str, dims: Sequence[Dim], *, use_mask: bool = True) 
     if mode not in _MODES:
         raise unknown("mode", mode, _MODES)
     axes, raw = [x.axis(dim) for dim in dims], x.raw
-    if use_mask and padded_dims(dims):
+    if not use_mask:
+        note_padding_read(dims)
+    elif padded_dims(dims):
         if mode == "mean":
             return elementwise(tf.math.divide_no_nan, reduce(x, "sum", dims), count_frames(dims).cast(x.dtype))
         neutral = _neutral_element(mode, x.raw.dtype)
@@ -47,6 +49,8 @@ def longest(dim: Dim, rows: Sequence[Dim]) -> Tensor:
 def softmax(x: Tensor, dim: Dim, *, log: bool = False, use_mask: bool = True) -> Tensor:
     """The softmax over `dim`, which becomes the last axis. Padding gets no weight."""
     x = x.with_last(dim)
+    if not use_mask:
+        note_padding_read([dim])
     # Finite, so that an empty sequence gives no NaN.
     return activate(masked(x, x.raw.dtype.min, [dim]) if use_mask else x, "log_softmax" if log else "softmax")
 

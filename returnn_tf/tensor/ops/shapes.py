@@ -5,13 +5,15 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from returnn_tf.base.errors import UserError
-from returnn_tf.tensor.dim import Dim
+from returnn_tf.tensor.dim import Dim, DimKind
+from returnn_tf.tensor.gpu import builds_for_gpu
+from returnn_tf.tensor.gpu.index_checks import checked_indices
 from returnn_tf.tensor.hoisting import hoisted
 from returnn_tf.tensor.ops.broadcast import adapt, common_template, expand_to, outer, where
 from returnn_tf.tensor.ops.masking import never_empty
@@ -79,8 +81,11 @@ def unflatten(raw: tf.Tensor, dims: Sequence[Dim]) -> tf.Tensor:
     return tf.reshape(raw, [current_run().width(dim) for dim in dims])
 
 
-def gather(x: Tensor, dim: Dim, indices: Tensor) -> Tensor:
-    """`x` at `indices` along `dim`. Dims of both are matched up; the other dims of `indices` replace `dim`."""
+def gather(x: Tensor, dim: Dim, indices: Tensor, take_rows: Callable[..., tf.Tensor] | None = None) -> Tensor:
+    """`x` at `indices` along `dim`. Dims of both are matched up; the other dims of `indices` replace `dim`.
+
+    `take_rows` stands in for `tf.gather` if that is along the first axis, and no dims are matched up.
+    """
     shared = [d for d in x.dims if d in indices.dims and d is not dim]
     if shared:
         x, indices = x.with_first(*shared, dim), indices.with_first(*shared)
@@ -88,7 +93,13 @@ def gather(x: Tensor, dim: Dim, indices: Tensor) -> Tensor:
     # Callers take the index 0 for a sequence that has no frame.
     values = never_empty(x.raw, [x.axis(dim)]) if dim.is_dynamic else x.raw
     with hoisted(values, indices.raw):
-        raw = tf.gather(values, indices.raw, axis=x.axis(dim), batch_dims=len(shared))
+        at = indices.raw
+        if builds_for_gpu() and not _reorders_beam(dim, indices):
+            at = checked_indices(at, dim.size or tf.shape(values)[x.axis(dim)])
+        if take_rows and x.axis(dim) == 0 and not dim.is_dynamic:
+            raw = take_rows(values, tf.cast(at, indices.dtype))
+        else:
+            raw = tf.gather(values, at, axis=x.axis(dim), batch_dims=len(shared))
     return Tensor(
         raw,
         x.dims_replacing(dim, new_dims),
@@ -96,6 +107,12 @@ def gather(x: Tensor, dim: Dim, indices: Tensor) -> Tensor:
         time_dim=next((d for d in new_dims if d.is_dynamic), None) if dim is x.time_dim else x.time_dim,
         feature_dim=x.feature_dim,
     )
+
+
+def _reorders_beam(dim: Dim, indices: Tensor) -> bool:
+    """Such indices come from a search itself, and need no check."""
+    is_in_rf_search = current_run().site.is_search and indices.sparse_dim is dim and dim in indices.dims
+    return dim.kind is DimKind.BEAM or is_in_rf_search
 
 
 def gather_within(x: Tensor, dim: Dim, indices: Tensor, value: float = 0) -> Tensor:
@@ -128,10 +145,24 @@ def with_batch_at(x: Tensor, position: int) -> Tensor:
     return x.transposed([*x.own_dims[:position], *x.batch_dims, *x.own_dims[position:]])
 
 
+def _is_left_open(dim: Dim) -> bool:
+    """Whether a layer dict gives `dim` without a size only so that the layer which makes it can work that out."""
+    run = current_run()
+    if dim.size is not None or run.exact_dims:
+        return False
+    if dim.formula:
+        return all(
+            isinstance(each, int) or each.size is not None or _is_left_open(each) for each in dim.formula.operands
+        )
+    return not dim.is_batch_like and not run.is_bound(dim)
+
+
 def alias_dim(x: Tensor, dim: Dim, alias: Dim | None) -> Tensor:
-    """`x` with `alias`, if there is one, in place of `dim`. A dynamic `alias` takes over the lengths."""
+    """`x` with `alias`, if there is one, in place of `dim`. An `alias` without a size takes over the lengths."""
     if alias is None or alias is dim:
         return x
+    if dim.size is not None and _is_left_open(alias):
+        alias.size = dim.size
     if alias.size != dim.size:
         raise UserError(f"the result has the dim {dim}, which does not fit the given {alias}.")
     if dim.size is None:
