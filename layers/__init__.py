@@ -1,4 +1,4 @@
-"""The layer classes and losses. Importing this package registers them; docs/layers.md describes them."""
+"""The layer classes and losses. Importing this package registers them; docs/guide/layers.md describes them."""
 
 import importlib
 import pkgutil

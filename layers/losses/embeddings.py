@@ -5,8 +5,8 @@ from __future__ import annotations
 import tensorflow as tf
 
 from returnn_tf.base.errors import UserError
+from returnn_tf.layers.alignment.rows import unflattened
 from returnn_tf.layers.losses.pairing import in_frames_of, real_frames
-from returnn_tf.layers.rows import unflattened
 from returnn_tf.network import LayerContext, LossTerms, loss
 from returnn_tf.tensor import Tensor, ops
 

@@ -8,11 +8,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from returnn_tf import native_ops
+from returnn_tf import nn
 from returnn_tf.base.errors import UserError, unknown
-from returnn_tf.layers.kernels import may_use_kernels
 from returnn_tf.layers.losses.pairing import frame_errors, in_frames_of, lined_up
 from returnn_tf.network import LayerContext, LossTerms, loss
+from returnn_tf.network.exclusions import exclusions_behind
+from returnn_tf.network.graph import Role
+from returnn_tf.network.losses import by_sequence
 from returnn_tf.tensor import Tensor, ops
 from returnn_tf.tensor.ops.activations import with_identity_gradient
 
@@ -57,8 +59,7 @@ def cross_entropy(
     else:
         size = scores.dims[-1].size or 0
         if logits:
-            with native_ops.twins_only(not may_use_kernels()):
-                value = surprise = native_ops.cross_entropy(scores.raw, target.raw)
+            value = surprise = nn.cross_entropy(scores.raw, target.raw)
         else:
             value = surprise = -ops.gather(scores, scores.dims[-1], target).raw
         if debug_dump:
@@ -77,6 +78,8 @@ def cross_entropy(
 
 
 def _entropy(smoothing: float, size: int) -> float:
+    if not 0 <= smoothing <= 1:
+        raise UserError(f"'label_smoothing' is a share from 0 to 1, not {smoothing}.")
     shares = [(1 - smoothing, 1 - smoothing), (smoothing, smoothing / (size - 1))]
     return -sum(share * math.log(each) for share, each in shares if share)
 
@@ -136,4 +139,6 @@ def _distance(output: Tensor, target: Tensor, norm: Callable[[tf.Tensor], tf.Ten
 @loss("as_is")
 def as_is(ctx: LayerContext, output: Tensor, *, as_error: bool = False) -> LossTerms:
     """The output itself: as a score to minimise, or as an error that is only reported."""
+    if ctx.node.role is Role.LOSS and (exclusions := exclusions_behind(output)):
+        output = by_sequence(ctx, ctx.node.sources[0], exclusions)
     return LossTerms(error=output) if as_error else LossTerms(score=output)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
 
 from returnn_tf.base.errors import UserError, unknown
-from returnn_tf.layers.rows import labels_of, unflattened
+from returnn_tf.layers.alignment.rows import labels_of, unflattened
 from returnn_tf.network import LayerContext, LossTerms, loss
 from returnn_tf.network.graph import Ref
 from returnn_tf.network.options import parse_loss
@@ -78,34 +78,31 @@ def bleu(ctx: LayerContext, output: Tensor, target: Tensor) -> LossTerms:
     """
     rows = output.batch_dims
     (found, length), (wanted, wanted_length) = labels_of(output, rows), labels_of(target, rows)
-    # [N, i, j]: whether the n-gram at i of the hypothesis is the one at j of itself, and at j of the target.
-    own, shared = _equal(found, length, found, length), _equal(found, length, wanted, wanted_length)
-    so_far = tf.range(tf.shape(found)[1])[:, None] >= tf.range(tf.shape(found)[1])
     log_precision, discount = 0.0, 1.0
-    for order in range(_BLEU_ORDER):
-        occurrence = _count(own & so_far, 2)
-        matches = _count((occurrence > 0) & (occurrence <= _count(shared, 2)), 1)
+    for order, matches in enumerate(_ngram_matches(found, length, wanted, wanted_length)):
         possible = tf.cast(length - order, tf.float32)
         discount = tf.where(matches > 0, discount, discount / 2)
         log_precision += tf.where(possible > 0, tf.math.log(tf.where(matches > 0, matches, discount) / possible), 0.0)
-        own, shared = _one_longer(own), _one_longer(shared)
     log_brevity = tf.minimum(1 - tf.cast(wanted_length / length, tf.float32), 0.0)
     return LossTerms(
         error=unflattened(tf.where(length > 0, -tf.exp(log_precision / _BLEU_ORDER + log_brevity), 0.0), rows)
     )
 
 
-def _equal(a: tf.Tensor, a_lengths: tf.Tensor, b: tf.Tensor, b_lengths: tf.Tensor) -> tf.Tensor:
-    real = (
-        tf.sequence_mask(a_lengths, tf.shape(a)[1])[:, :, None] & tf.sequence_mask(b_lengths, tf.shape(b)[1])[:, None]
-    )
-    return tf.equal(a[:, :, None], b[:, None]) & real
-
-
-def _one_longer(equal: tf.Tensor) -> tf.Tensor:
-    """Two n-grams and the two after them are equal just if the (n + 1)-grams are."""
-    return equal & tf.pad(equal, [[0, 0], [0, 1], [0, 1]])[:, 1:, 1:]
-
-
-def _count(flags: tf.Tensor, axis: int) -> tf.Tensor:
-    return tf.reduce_sum(tf.cast(flags, tf.float32), axis)
+def _ngram_matches(a: tf.Tensor, a_lengths: tf.Tensor, b: tf.Tensor, b_lengths: tf.Tensor) -> Iterator[tf.Tensor]:
+    """For each order from 1 up: how many n-grams each row of `a` shares with that of `b`, as floats [N]."""
+    labels = tf.concat([a, b], 1)
+    remaining = tf.concat([n[:, None] - tf.range(tf.shape(x)[1]) for x, n in [(a, a_lengths), (b, b_lengths)]], 1)
+    rows = tf.zeros_like(labels) + tf.range(tf.size(a_lengths))[:, None]
+    is_in_a = tf.zeros_like(labels) + tf.range(tf.shape(labels)[1]) < tf.shape(a)[1]
+    labels, remaining, rows, is_in_a = (tf.reshape(x, [-1]) for x in (labels, remaining, rows, is_in_a))
+    ids = rows  # equal just for the places in one row at which equal n-grams begin
+    for order in range(_BLEU_ORDER):
+        last = tf.cast(tf.pad(labels, [[0, order]])[order:], tf.int64)
+        distinct, ids = tf.unique(tf.cast(ids, tf.int64) * 2**32 + last)
+        in_a, in_b = (
+            tf.math.unsorted_segment_sum(tf.cast(side & (remaining > order), tf.float32), ids, tf.size(distinct))
+            for side in (is_in_a, ~is_in_a)
+        )
+        owners = tf.math.unsorted_segment_max(rows, ids, tf.size(distinct))
+        yield tf.math.unsorted_segment_sum(tf.minimum(in_a, in_b), owners, tf.size(a_lengths))

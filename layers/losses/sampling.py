@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,9 +11,10 @@ import numpy as np
 import tensorflow as tf
 
 from returnn_tf.base.errors import UserError, unknown
-from returnn_tf.base.files import read_bytes
+from returnn_tf.base.files import read_text
 from returnn_tf.base.registry import check_options, keyword_options
-from returnn_tf.layers.linear import linear, softmax
+from returnn_tf.base.text import split_lines
+from returnn_tf.layers.basic.linear import linear, softmax
 from returnn_tf.layers.losses.frames import cross_entropy
 from returnn_tf.layers.losses.pairing import frame_errors, lined_up, real_frames
 from returnn_tf.network import LayerContext, LossTerms, loss
@@ -125,7 +127,8 @@ def _fixed_counts(
     """Each line of the file ends with a comma and a count."""
     if vocab_file:
         try:
-            unigrams = [float(line.rpartition(b",")[2]) for line in read_bytes(vocab_file).splitlines() if line]
-        except ValueError as error:
+            rows = csv.reader(split_lines(read_text(vocab_file)), quoting=csv.QUOTE_NONE)
+            unigrams = [float(row[-1]) for row in rows if row]
+        except (ValueError, csv.Error) as error:
             raise UserError(f"a line of {vocab_file!r} does not end with a count: {error}.") from error
     return np.concatenate([np.zeros(num_reserved_ids), np.array(unigrams, float) ** distortion])

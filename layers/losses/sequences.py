@@ -12,9 +12,10 @@ from returnn_tf import native_ops
 from returnn_tf.base.errors import UserError
 from returnn_tf.base.log import log
 from returnn_tf.base.registry import check_options, keyword_options
-from returnn_tf.layers.native import ctc_best_path_loss
-from returnn_tf.layers.rows import Labels, frames_of, labels_of, unflattened
+from returnn_tf.layers.alignment import path_losses
+from returnn_tf.layers.alignment.rows import Labels, frames_of, labels_of, unflattened
 from returnn_tf.network import LayerContext, LossTerms, loss
+from returnn_tf.network.exclusions import exclude
 from returnn_tf.tensor import Tensor, ops
 from returnn_tf.tensor.ops.activations import with_identity_gradient
 
@@ -42,7 +43,7 @@ def ctc(
     """
     check_options(ctc_opts or {}, keyword_options(_CtcOptions))
     options, outer = _CtcOptions(**ctc_opts or {}), output.batch_dims
-    if options.zero_infinity is False or not ctx.run.config.bool("tf_native_ctc_zero_infinity", True):
+    if options.zero_infinity is False or not ctx.settings.tf_native_ctc_zero_infinity:
         log.warning("%s: 'zero_infinity' is off, but a sequence that cannot be aligned is left out.", ctx.node.where)
     blank, label_loop = options.blank_index, options.label_loop and options.ctc_merge_repeated
     logits, lengths = _ctc_logits(output, target, output_in_log_space)
@@ -51,18 +52,18 @@ def ctc(
         labels = labels[0], tf.minimum(labels[1], tf.maximum(lengths - 1, 0))
     labels = _collapsed(labels) if target_collapse_repeated else labels
     wanted = _collapsed(labels) if options.preprocess_collapse_repeated else labels
-    alignable = native_ops.ctc_alignable(lengths, *wanted, label_loop=label_loop)
     scores, normalized = logits, not options.logits_normalize
     if options.logits_normalize != options.grad_wrt_softmax_in:
         scores, normalized = _with_other_gradient(logits, options.logits_normalize), True
-    function = ctc_best_path_loss if use_viterbi else native_ops.ctc_loss
-    score = function(scores, lengths, *wanted, blank, label_loop=label_loop, logits_normalized=normalized)
+    function = path_losses.ctc_best_path if use_viterbi else path_losses.ctc
+    score, unalignable = function(scores, lengths, *wanted, blank, label_loop=label_loop, logits_normalized=normalized)
     greedy = ctx.run.train or use_native or not label_loop or blank not in (-1, logits.shape[-1] - 1)
     error = native_ops.edit_distance(
         *_ctc_decode(logits, lengths, 1 if greedy else beam_width, label_loop, blank), *labels
     )
-    score, error, unalignable = (unflattened(raw, outer) for raw in (score, error, ~alignable))
-    return LossTerms(score, error, {"unalignable sequences": unalignable})
+    score, error = unflattened(score, outer), unflattened(tf.where(unalignable, 0, error), outer)
+    exclude([score, error], unflattened(unalignable, outer))
+    return LossTerms(score, error)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -123,9 +124,7 @@ def _ctc_logits(output: Tensor, target: Tensor, in_log_space: bool) -> tuple[tf.
 def _ctc_decode(logits: tf.Tensor, lengths: tf.Tensor, beam_width: int, label_loop: bool, blank: int = -1) -> Labels:
     if beam_width <= 1:
         return native_ops.ctc_greedy_decode(logits, lengths, blank, label_loop=label_loop)
-    found, _ = tf.nn.ctc_beam_search_decoder(logits, lengths, beam_width)
-    best = tf.RaggedTensor.from_sparse(found[0], row_splits_dtype=tf.int32)
-    return tf.cast(best.to_tensor(), tf.int32), best.row_lengths()
+    return native_ops.ctc_beam_search(logits, lengths, blank, beam_width=beam_width)
 
 
 def _kept(labels: Labels, keep: tf.Tensor) -> Labels:

@@ -10,12 +10,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from returnn_tf import native_ops
 from returnn_tf.base.errors import UserError
-from returnn_tf.layers import rasr
+from returnn_tf.layers.alignment import path_losses, rasr
+from returnn_tf.layers.alignment.rows import frames_of, lengths_of, unflattened
 from returnn_tf.layers.losses.pairing import frame_errors, in_frames_of, lined_up
-from returnn_tf.layers.rows import frames_of, lengths_of, unflattened
 from returnn_tf.network import LayerContext, LossTerms, loss
+from returnn_tf.network.exclusions import exclude
 from returnn_tf.network.graph import Ref
 from returnn_tf.tensor import Tensor, ops
 from returnn_tf.tensor.ops.activations import with_identity_gradient
@@ -36,7 +36,7 @@ def via_layer(
     """The gradient is `error_signal_layer`, or the output minus `align_layer`; the score is that layer's own loss.
 
     `loss_wrt_to_act_in` sends the gradient to the input of the output's activation, and may name that for a check.
-    A sequence whose alignment is all 0, as `fast_bw` gives it where there is no path, is counted and left out.
+    A sequence for which the `fast_bw` layer has no path is counted and left out.
     """
     source = align_layer or error_signal_layer
     if not source or (align_layer and error_signal_layer):
@@ -44,13 +44,11 @@ def via_layer(
     if (own_loss := Ref(source.node, "output_loss")) not in ctx.builder.values:
         hint = "Take a 'fast_bw' layer, or one that passes its loss on by 'eval_for_output_loss'."
         raise UserError(f"the layer {source.node.path!r} has no loss of its own.", hint)
-    value, signal, counters = ctx.get(own_loss), in_frames_of(output, ctx.get(source)), {}
+    value, signal = ctx.get(own_loss), in_frames_of(output, ctx.get(source))
     if align_layer:
-        peak = ops.reduce(signal.with_raw(tf.abs(signal.raw)), "max", signal.own_dims)
-        counters["unalignable sequences"] = empty = peak.with_raw(tf.equal(peak.raw, 0.0))
-        signal = ops.where(empty, 0.0, ops.elementwise(tf.subtract, output, signal))
+        signal = ops.elementwise(tf.subtract, output, signal)
     x = _before_activation(output, loss_wrt_to_act_in) if loss_wrt_to_act_in else output
-    return LossTerms(_with_gradient(value, x, signal), _errors(output, target), counters)
+    return LossTerms(_with_gradient(value, x, signal), _errors(output, target))
 
 
 @loss("fast_bw", whole_sequences=True, mentions=[rasr.TAGS])
@@ -65,23 +63,24 @@ def fast_bw(
     """Minus the log of the sum over all paths through RASR's automaton. A sequence without one is counted, left out."""
     rows = output.batch_dims
     automata = rasr.automata(ctx, sprint_opts, rows, tdp_scale)
-    log_prob, _ = native_ops.baum_welch(*frames_of(ops.log_of(output)), automata)
-    unalignable = tf.math.is_inf(log_prob)
-    score = unflattened(tf.where(unalignable, 0.0, -log_prob), rows)
-    return LossTerms(score, _errors(output, target), {"unalignable sequences": unflattened(unalignable, rows)})
+    value, _, unalignable = path_losses.full_sum(*frames_of(ops.log_of(output)), automata)
+    score = unflattened(value, rows)
+    exclude([score], unflattened(unalignable, rows))
+    return LossTerms(score, _errors(output, target))
 
 
 @loss("sprint", whole_sequences=True, mentions=[rasr.TAGS])
 def sprint(
     ctx: LayerContext, output: Tensor, target: Tensor | None = None, *, sprint_opts: Mapping[str, Any]
 ) -> LossTerms:
-    """A criterion that RASR computes from the output of a softmax, such as sMBR. What it skips is counted."""
+    """A criterion that RASR computes from the output of a softmax, such as sMBR. What it skips is left out."""
     logits = _before_activation(output, "softmax")
     rows, time, classes = output.batch_dims, output.require_time_dim(), output.require_feature_dim()
     scores = ops.flatten(ops.log_of(output), [rows, [time], [classes]])
     value, signal, skipped = rasr.loss_and_signal(ctx, sprint_opts, rows, scores, lengths_of(time, rows))
     score = _with_gradient(unflattened(value, rows), logits, unflattened(signal, [*rows, time, classes]))
-    return LossTerms(score, _errors(output, target), {"sequences that RASR skipped": unflattened(skipped, rows)})
+    exclude([score], unflattened(skipped, rows), "sequences that RASR skipped")
+    return LossTerms(score, _errors(output, target))
 
 
 def _before_activation(output: Tensor, name: bool | str) -> Tensor:

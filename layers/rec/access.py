@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from returnn_tf.base.errors import UserError
-from returnn_tf.layers.lookup import frames_at
+from returnn_tf.layers.shape.lookup import frames_at
 from returnn_tf.network import LayerContext, Mode, layer
 from returnn_tf.network.beams import select_hypotheses
 from returnn_tf.network.options import as_list

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from returnn_tf import native_ops
+from returnn_tf import nn
 from returnn_tf.base.errors import UserError
 from returnn_tf.base.registry import Registry
 from returnn_tf.network import LayerContext
@@ -116,10 +116,10 @@ def standard_lstm(
 
     def step(projected: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
         c, h = state
-        candidate, gate_in, forget, gate_out = tf.split(projected + h @ cell.w_recurrent, 4, -1)
-        c = tf.sigmoid(forget + peep_forget * c) * c + tf.sigmoid(gate_in + peep_in * c) * tf.tanh(candidate)
+        candidate, input_gate, forget_gate, output_gate = tf.split(projected + h @ cell.w_recurrent, 4, -1)
+        c = tf.sigmoid(forget_gate + peep_forget * c) * c + tf.sigmoid(input_gate + peep_in * c) * tf.tanh(candidate)
         c = c if cell_clip is None else tf.clip_by_value(c, -cell_clip, cell_clip)
-        h = tf.sigmoid(gate_out + peep_out * c) * tf.tanh(c)
+        h = tf.sigmoid(output_gate + peep_out * c) * tf.tanh(c)
         return h, (c, h)
 
     return Cell(cell.w_input, cell.bias, step)
@@ -190,9 +190,16 @@ def basic_rnn(site: CellSite, *, activation: str | Callable[[tf.Tensor], tf.Tens
     return Cell(w_input, site.weights("basic_rnn_cell/bias", [site.size], 0), step, GRU_STATE)
 
 
-def highway(site: CellSite, *, depth: int = 5, dropout: float = 0.0, transform_bias: float | None = None) -> Cell:
+def highway(
+    site: CellSite,
+    *,
+    depth: int = 5,
+    dropout: float = 0.0,
+    dropout_seed: int | None = None,
+    transform_bias: float | None = None,
+) -> Cell:
     """A recurrent highway network: `depth` gated updates of the state in each step (Zilly et al., 2017)."""
-    size, dropped = site.size, site.dropout("state", dropout)
+    size, dropped = site.size, site.dropout("state" if dropout_seed is None else f"state {dropout_seed}", dropout)
     w_input = site.weights("W", [site.inputs, 2 * size], site.forward_init)
     bias = site.weights("b", [2 * size], np.repeat([0.0, transform_bias or 0.0], size))
     stack = [site.weights(f"rhn_cell/depth_{level}/W", [size, 2 * size]) for level in range(depth)]
@@ -212,8 +219,8 @@ def _kernel_lstm(site: CellSite, scope: str, forget_bias: float) -> Cell:
     bias = site.weights(f"{scope}/bias", [4 * site.size], 0)
 
     def reordered(values: tf.Tensor) -> tf.Tensor:
-        gate_in, candidate, rest = tf.split(values, [site.size, site.size, -1], -1)
-        return tf.concat([candidate, gate_in, rest], -1)
+        input_gate, candidate, rest = tf.split(values, [site.size, site.size, -1], -1)
+        return tf.concat([candidate, input_gate, rest], -1)
 
     with hoisted(kernel, bias):
         w_input, w_recurrent = tf.split(reordered(kernel), [site.inputs, site.size])
@@ -226,7 +233,7 @@ def _plain_lstm(w_input: tf.Tensor | None, w_recurrent: tf.Tensor, bias: tf.Tens
             bias += np.repeat([0.0, 0.0, forget_bias, 0.0], w_recurrent.shape[0]).tolist()
 
     def step(projected: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
-        h, c = native_ops.lstm_step(projected + state[1] @ w_recurrent, state[0])
+        h, c = nn.lstm_cell(projected + state[1] @ w_recurrent, state[0])
         return h, (c, h)
 
     return Cell(w_input, bias, step, w_recurrent=w_recurrent)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -11,10 +12,9 @@ import tensorflow as tf
 from returnn_tf.base.errors import UserError
 from returnn_tf.network.beams import Beam
 from returnn_tf.network.builder import Builder
+from returnn_tf.nn.beam_pruning import IMPOSSIBLE
 from returnn_tf.tensor import Dim, Template, Tensor, batch_dim, ops
-
-IMPOSSIBLE = -1e30
-"""The score of continuing a hypothesis that has ended. Those at or below half of it only fill up a wide beam."""
+from returnn_tf.tensor.gpu import builds_for_gpu
 
 
 class Hypotheses(NamedTuple):
@@ -27,8 +27,12 @@ class Hypotheses(NamedTuple):
 
     @staticmethod
     def first(search: Search | None, dims: Sequence[Dim]) -> Hypotheses:
-        """Before the first step. Without a search there is one for each entry of the batch and of `dims`."""
-        dims = [batch_dim, search.beam_dim] if search else list(dict.fromkeys([batch_dim, *dims]))
+        """Before the first step. Without a search there is one for each entry of `dims`."""
+        dims = (
+            [batch_dim, search.beam_dim]
+            if search
+            else sorted(dict.fromkeys(dims), key=lambda dim: dim is not batch_dim)
+        )
         ended, lengths, scores = (ops.full(Template(dims, dtype), 0) for dtype in ("bool", "int32", "float32"))
         if not search or not search.outer_dim or not search.outer_scores:
             return Hypotheses(ended, lengths, scores, lengths)
@@ -129,5 +133,6 @@ def backtrack(moves: Tensor, beam_dim: Dim, final_dim: Dim) -> Tensor:
     last = tf.broadcast_to(tf.range(beam_dim.size), tf.shape(moves.raw)[1:])
     # One step more than needed, so that there is a frame to stack even if the loop never ran.
     padded = tf.concat([moves.raw, tf.zeros_like(last)[None]], 0)
-    slots = tf.scan(lambda at, move: at + tf.gather(move, at, batch_dims=1), padded, last, reverse=True)
+    with tf.device("CPU") if builds_for_gpu() else nullcontext():  # One read-back, not one for each step.
+        slots = tf.scan(lambda at, move: at + tf.gather(move, at, batch_dims=1), padded[::-1], last)[::-1]
     return Tensor(slots[1:], moves.dims_replacing(beam_dim, [final_dim]))

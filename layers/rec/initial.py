@@ -33,8 +33,15 @@ def initial_output(ref: Ref, known: Mapping[Ref, Template], builder: Builder, li
     ctx, initial, param_name = LayerContext(builder, node), node.initial_output, output_param_name(node)
     if initial is None and node.options.get("initial_state") is not None:
         names = state_names(node.options["unit"])
-        initial = split_initial(node.options["initial_state"], names)[-1]
-        param_name = f"{'rec/' if Ref(node) in builder.values else ''}initial_{names[-1]}"
+        initials = dict(zip(names, split_initial(node.options["initial_state"], names), strict=True))
+        part = ref.part.removeprefix("last_state:")
+        scope = "rec/" if Ref(node) in builder.values else ""
+        if part == "*":
+            one = like.with_renamed({like.require_feature_dim(): ctx.out_dim()})
+            states = [ctx.initial_value(initials[name], one, f"{scope}initial_{name}") for name in names]
+            return Tensor.of(like, tf.concat([state.raw for state in states], like.axis(like.require_feature_dim())))
+        name = part if part in names else names[-1]
+        initial, param_name = initials[name], f"{scope}initial_{name}"
     try:
         if initial is None and like.sparse_dim:
             raise UserError("its labels are read by 'prev:', but it has no 'initial_output'.", "Set that, often to 0.")

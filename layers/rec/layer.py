@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from returnn_tf.base.errors import UserError
+from returnn_tf.base.errors import Unavailable, UserError
 from returnn_tf.layers.rec.cells import CELLS, native_lstm
 from returnn_tf.layers.rec.recurrence import GivenState, InitialState, cell_site, check_unit, run_cell
 from returnn_tf.layers.rec.stepping import take_nested_step
@@ -18,6 +18,7 @@ from returnn_tf.network import LayerContext, Mode, layer, single_step_dim
 from returnn_tf.network.callbacks import call_type
 from returnn_tf.network.graph import Role
 from returnn_tf.network.initializers import InitSpec
+from returnn_tf.network.options import as_list
 from returnn_tf.network.spec import Plan, Unit
 from returnn_tf.tensor import Dim, Tensor, batch_dim, ops
 
@@ -29,7 +30,8 @@ def _plan(options: dict[str, Any], mode: Mode) -> Plan:
     unit = options.get("unit", "lstm")
     is_cell = not isinstance(unit, Mapping)
     for name in _ONLY_FOR_UNITS if is_cell else _ONLY_FOR_CELLS:
-        if options.get(name) is not None and options[name] is not False:
+        is_unrolling_limit = name == "max_seq_len" and options.get("unroll")
+        if options.get(name) is not None and options[name] is not False and not is_unrolling_limit:
             raise UserError(f"the option {name!r} is for a 'unit' that is {'a dict' if is_cell else 'a name'}.")
     if options.get("direction") not in ((None, 1, -1) if is_cell else (None, 1)):
         raise UserError(f"'direction' is 1 or, for a cell, -1, not {options['direction']!r}.")
@@ -42,12 +44,23 @@ def _plan(options: dict[str, Any], mode: Mode) -> Plan:
     if is_cell:
         check_unit(options, unit)
         return Plan(options)
+    inner_targets = _data_targets(unit)
+    is_open_ended = "end" in unit and not any(map(options.get, ["target", "size_target", "axis"]))
+    if mode.runs_along_targets and inner_targets and is_open_ended:
+        options = options | {"target": min(inner_targets)}
     return Plan(
         options,
         Unit(Unit.Kind.LOOP, unit, "rec" if options.get("name_scope") is None else ""),
-        reads_target=mode.losses and not mode.search and bool(options.get("target")),
+        reads_target=mode.runs_along_targets and bool(options.get("target") and (inner_targets or not mode.search)),
         mentions=re.findall(r"""max_len_from\(\s*['"](.*?)['"]""", str(options.get("max_seq_len"))),
     )
+
+
+def _data_targets(unit: Mapping[str, Any]) -> list[str]:
+    """The targets of the layers in a unit that are not layers of the unit themselves."""
+    given = (name for each in unit.values() if isinstance(each, Mapping) for name in as_list(each.get("target")))
+    keys = (name if name == "data:source" else name.removeprefix("data:") for name in given)
+    return [key for key in keys if ":" not in key and key.partition("/")[0] not in unit]
 
 
 @layer("rec", stateful=True, plan=_plan)
@@ -71,10 +84,12 @@ def rec(
     optimize_move_layers_out: bool | None = None,
     back_prop: bool | None = None,
     cheating: bool = False,
+    unroll: bool = False,
 ) -> Tensor:
     """Run `unit` along time, which comes first in the result. The unit is a cell's name, or a dict of layers.
 
-    Inside a loop, on an input without time, it takes one step. docs/loops.md has the rules.
+    Inside a loop, on an input without time, it takes one step. docs/guide/loops.md has the rules. `unroll`, with its
+    `max_seq_len`, asks for a graph without a loop, and changes no result.
     """
     if not isinstance(unit, Mapping):
         if not x:
@@ -84,7 +99,7 @@ def rec(
         y = run_cell(ctx, x, cell, initial_state, axis or "T", direction == -1, state)
     else:
         if optimize_move_layers_out is None:
-            optimize_move_layers_out = not ctx.run.config or ctx.run.config.bool("optimize_move_layers_out", True)
+            optimize_move_layers_out = ctx.settings.optimize_move_layers_out
         limit = max_seq_len_via or _parse_limit(ctx, max_seq_len)
         _run(ctx, x, axis, limit, include_eos, optimize_move_layers_out)
         y = ctx.builder.get(ctx.node.roots["output"])
@@ -110,7 +125,7 @@ def _run(
             x = ops.with_same_lengths(x, own, time_dim).renamed({time_dim: step_dim})
     else:
         length = Length(limit or _limit_of_inputs(ctx, x), None, ctx.node.roots.get("end"), include_eos)
-    builder = run_unit(ctx, x, step_dim, length, move_out=move_out)
+    builder = run_unit(ctx, x, step_dim, length, move_out=move_out, time_dim=time_dim)
     if not is_known:
         ctx.run.bind(time_dim, ctx.run.sizes(step_dim), ctx.run.width(step_dim))
     return export(ctx, builder, step_dim, time_dim)
@@ -129,7 +144,11 @@ def step_limit(ctx: LayerContext, x: Tensor | None) -> Tensor:
 def _time_dim(ctx: LayerContext, x: Tensor | None, axis: ops.AxisSpec, has_end: bool) -> Dim | None:
     """The dim that the config gives for the steps, or that the input or a target has."""
     if axis is not None:
-        return axis if isinstance(axis, Dim) or not x else ops.find_dim(x, axis)  # type: ignore[return-value]
+        if isinstance(axis, Dim):
+            return axis
+        if not x:
+            raise UserError(f"a loop without an input takes a Dim as its 'axis', not {axis!r}.")
+        return ops.find_dim(x, axis)
     if x and x.time_dim and (not has_end or is_lattice(ctx.node)):
         return x.time_dim
     if "size_target" in ctx.node.mentions:
@@ -157,4 +176,6 @@ def _limit_of_inputs(ctx: LayerContext, x: Tensor | None) -> Tensor:
     for sequence in frames:
         if sequence and sequence.time_dim:
             return ctx.run.sizes(sequence.time_dim)
-    raise UserError("nothing limits the number of steps.", "Set 'max_seq_len', as in \"max_len_from('base:encoder')\".")
+    raise Unavailable(
+        "nothing limits the number of steps.", "Set 'max_seq_len', as in \"max_len_from('base:encoder')\"."
+    )

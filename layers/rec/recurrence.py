@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -10,10 +9,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from returnn_tf import native_ops
+from returnn_tf import nn
 from returnn_tf.base.errors import UserError, unknown
 from returnn_tf.base.registry import check_options, keyword_options
-from returnn_tf.layers.products import apply_weights
+from returnn_tf.layers.basic.linear import apply_weights
 from returnn_tf.layers.rec.cells import CELLS, Cell, CellSite, State
 from returnn_tf.network import LayerContext, Mode, layer
 from returnn_tf.network.graph import Ref
@@ -21,8 +20,9 @@ from returnn_tf.network.initializers import InitSpec
 from returnn_tf.network.options import as_list
 from returnn_tf.network.spec import Plan
 from returnn_tf.network.state import Initial
+from returnn_tf.nn.recurrent import LstmWeights
 from returnn_tf.tensor import Dim, Template, Tensor, current_run, ops
-from returnn_tf.tensor.ops.control import new_stack, push, stacked
+from returnn_tf.tensor.ops.control import new_stack, push, raw_loop, stacked
 
 InitialState = Initial | Mapping[str, Initial] | Sequence[Initial]
 GivenState = Ref | Mapping[str, Ref] | Sequence[Ref] | None
@@ -128,15 +128,12 @@ def run_cell(
         raw = raw if len(outer) == 1 else ops.unflatten(raw, dims)
         return Tensor(raw, dims, time_dim=time_dim, feature_dim=out_dim)
 
-    if time_dim and kept and ctx.run.packs_weights and cell.w_recurrent is not None and not reverse:
-        raw, flat = _over_few_frames(ctx, cell, x, time_dim, outer, flat)
-    elif time_dim:
+    if time_dim:
         raw, flat = _over_sequence(cell, x, time_dim, outer, flat, reverse)
     else:
         raw, flat = _one_step(ctx, cell, x, outer, flat)
     for name, variable in kept.items():
-        if isinstance(variable, tf.Variable):
-            variable.assign(flat[cell.state_names.index(name)])
+        ctx.run.keep(variable, flat[cell.state_names.index(name)])
     last = [shaped(each) for each in flat]
     for name, value in zip(cell.state_names, last, strict=True):
         ctx.provide(f"last_state:{name}", value)
@@ -173,9 +170,8 @@ def _one_step(ctx: LayerContext, cell: Cell, x: Tensor, outer: list[Dim], state:
     if cell.w_recurrent is None:
         return cell.step(gates, state)
     dims = [*outer, ctx.out_dim()]
-    h = Tensor(state[1] if len(outer) == 1 else ops.unflatten(state[1], dims), dims, feature_dim=dims[-1])
-    recurrent = ops.flatten(apply_weights(ctx, h, cell.w_recurrent, gates_dim, None), [outer, [gates_dim]])
-    h, c = native_ops.lstm_step(gates + recurrent, state[0])
+    before = Tensor(state[1] if len(outer) == 1 else ops.unflatten(state[1], dims), dims, feature_dim=dims[-1])
+    h, c = nn.lstm_step(gates, before, state[0], cell.w_recurrent)
     return h, (c, h)
 
 
@@ -183,37 +179,17 @@ def _over_sequence(
     cell: Cell, x: Tensor, time_dim: Dim, outer: list[Dim], state: State, reverse: bool
 ) -> tuple[tf.Tensor, State]:
     """The outputs [T, N, size], which are 0 in the padding, and the state at each sequence's end."""
-    lengths = ops.flatten(current_run().sizes(time_dim), [outer])
-    if cell.w_recurrent is not None and cell.w_input is not None and not x.sparse_dim:
-        inputs = ops.flatten(x, [[time_dim], outer, [x.require_feature_dim()]])
-        weights = cell.w_input, cell.w_recurrent, cell.bias
-        y, h, c = native_ops.lstm_layer(inputs, *weights, lengths, state[1], state[0], reverse)
+    if cell.w_recurrent is not None:
+        weights = LstmWeights(cell.w_input, cell.w_recurrent, cell.bias)
+        y, h, c = nn.lstm(x, weights, state[1], state[0], time_dim=time_dim, rows=outer, reverse=reverse)
         return y, (c, h)
+    lengths = ops.flatten(current_run().sizes(time_dim), [outer])
     x = _projected(cell, ops.masked(x.with_first(time_dim), 0, [time_dim]), ops.project)
     projected = ops.flatten(x, [[time_dim], outer, [x.require_feature_dim()]])
-    if cell.w_recurrent is not None:
-        y, h, c = native_ops.lstm(projected, cell.w_recurrent, lengths, state[1], state[0], reverse)
-        return y, (c, h)
     if not reverse:
         return _step_by_step(cell, projected, lengths, state)
     y, state = _step_by_step(cell, tf.reverse_sequence(projected, lengths, 0, 1), lengths, state)
     return tf.reverse_sequence(y, lengths, 0, 1), state
-
-
-def _over_few_frames(
-    ctx: LayerContext, cell: Cell, x: Tensor, time_dim: Dim, outer: list[Dim], state: State
-) -> tuple[tf.Tensor, State]:
-    """Like `_over_sequence` for a plain LSTM, whose op would take longer to pack its weights than to use them."""
-    x = _projected(cell, x.with_first(time_dim), functools.partial(apply_weights, ctx))
-    recurrent = native_ops.PackedLinear(cell.w_recurrent)
-
-    def step(projected: tf.Tensor, old: State) -> tuple[tf.Tensor, State]:
-        h, c = native_ops.lstm_step(projected + recurrent(old[1]), old[0])
-        return h, (c, h)
-
-    projected = ops.flatten(x, [[time_dim], outer, [x.require_feature_dim()]])
-    lengths = ops.flatten(ctx.run.sizes(time_dim), [outer])
-    return _step_by_step(dataclasses.replace(cell, step=step), projected, lengths, state)
 
 
 def _step_by_step(cell: Cell, projected: tf.Tensor, lengths: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
@@ -229,7 +205,7 @@ def _step_by_step(cell: Cell, projected: tf.Tensor, lengths: tf.Tensor, state: S
         new = tuple(tf.ensure_shape(tf.where(real, a, b), b.shape) for a, b in zip(new, old, strict=True))
         return t + 1, new, push(outputs, Tensor.of(frame, tf.where(real, output, 0.0)))
 
-    _, state, outputs = tf.while_loop(lambda t, *_: t < width, body, (0, state, new_stack(frame)))
+    _, state, outputs = raw_loop(lambda t, *_: t < width, body, (0, state, new_stack(frame)))
     with run.scope():
         run.bind(rows, Tensor(tf.size(lengths)))
         return stacked(outputs, frame, Dim(name="time")).raw, state

@@ -10,14 +10,15 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from returnn_tf.base.errors import UserError
-from returnn_tf.layers.evaluation import declared_template
-from returnn_tf.layers.rec.choice import beam_size_of
+from returnn_tf.layers.basic.eval import declared_template
 from returnn_tf.layers.rec.initial import initial_holder, initial_output
+from returnn_tf.layers.search.choice import beam_size_of
 from returnn_tf.network import LayerContext
 from returnn_tf.network.builder import Builder
 from returnn_tf.network.graph import Node, Ref, Role
 from returnn_tf.network.state import Step
 from returnn_tf.tensor import Dim, Template, Tensor, batch_dim, current_run, ops
+from returnn_tf.tensor.tf_internals import scratch_graph
 
 _OUTPUT = "#output"
 
@@ -58,7 +59,7 @@ def find_shapes(start: Callable[[], Builder], nodes: Sequence[Node]) -> Shapes:
     `start()` makes a scratch builder for one step. At first a scalar stands in for what is not known yet.
     """
     previous: dict[str, Template] = {}
-    with tf.__internal__.FuncGraph("scratch").as_default():
+    with scratch_graph():
         for _ in range(len(nodes) + 10):
             with current_run().scope():
                 builder = start()
@@ -185,6 +186,10 @@ def take_nested_step(ctx: LayerContext, source: Tensor | None, mask: Tensor | No
         step.index = ctx.state("count", Template(mask.dims, "int32"))
         ctx.set_state("count", ops.elementwise(tf.add, step.index, mask.cast(tf.int32)))
     builder = ctx.builder.child(step=step)
+    if mask:
+        source = source and _without_masked_labels(source, mask)
+        labels = [ref for ref in node.imports if ctx.builder.get(ref).sparse_dim]
+        builder.values.update({ref: _without_masked_labels(ctx.get(ref), mask) for ref in labels})
     for inner in node.body:
         if inner.role is Role.FRAME:
             builder.values[Ref(inner)] = ctx.get(inner.sources[0])
@@ -201,6 +206,11 @@ def take_nested_step(ctx: LayerContext, source: Tensor | None, mask: Tensor | No
         step.new[key], outer.initial[key] = value, functools.partial(initial_output, holder, builder.values)
     outer.new |= {key: _updated(ctx, mask, new, outer.old.get(key, new)) for key, new in step.new.items()}
     ctx.builder.values.update({ref: outer.new[f"{ref!r}#held"] for ref in outputs})
+
+
+def _without_masked_labels(x: Tensor, mask: Tensor) -> Tensor:
+    """A unit runs on all rows, but may be unable to take the labels that its mask leaves out, such as a blank."""
+    return ops.where(mask, x, 0) if x.sparse_dim and not x.own_dims else x
 
 
 def _updated(ctx: LayerContext, mask: Tensor, new: Tensor, old: Tensor) -> Tensor:

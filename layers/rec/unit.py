@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping
 import tensorflow as tf
 
 from returnn_tf.base.errors import UserError
-from returnn_tf.layers.rec.choice import beam_size_of
 from returnn_tf.layers.rec.hypotheses import Search
 from returnn_tf.layers.rec.initial import initial_holder, initial_output
 from returnn_tf.layers.rec.placement import Placement, place
 from returnn_tf.layers.rec.unrolling import Length, Loop
+from returnn_tf.layers.search.choice import beam_size_of
 from returnn_tf.network import LayerContext
 from returnn_tf.network.builder import Builder
 from returnn_tf.network.graph import Node, Ref, Role
@@ -26,10 +26,15 @@ def run_unit(
     *,
     imports: Mapping[Ref, Tensor] | None = None,
     move_out: bool = True,
+    time_dim: Dim | None = None,
 ) -> Builder:
-    """A builder that has the unit's exports along `step_dim`. `imports` replace values from outside."""
+    """A builder that has the unit's exports along `step_dim`, which stands for `time_dim`.
+
+    `imports` replace values from outside.
+    """
     node = ctx.node
     builder = ctx.builder.child(step_dim=step_dim)
+    builder.loop_dim = time_dim or builder.loop_dim
     builder.values.update({ref: ctx.get(ref) for ref in node.imports} | dict(imports or {}))
     end = next(each for each in length.end.node.owners() if each.owner is node) if length.end else None
     placement = place(node.body, end, length_is_known=length.is_known, move_out=move_out)
@@ -95,13 +100,36 @@ def _build_over_steps(builder: Builder, node: Node, source: Tensor | None) -> No
         Role.FRAME: lambda ctx: _along(ctx.get(node.sources[0]), step_dim, node),
         Role.PREVIOUS: lambda ctx: _delayed(ctx, step_dim),
     }
+    aligned = _sequences_as_steps(builder, node)
+    as_given = {ref: builder.values[ref] for ref in aligned}
+    builder.values.update(aligned)
     builder.build(node, makers.get(node.role))
+    builder.values.update(as_given)
     x = builder.values.get(Ref(node))
     if source and x and x.time_dim and step_dim not in x.dims and node.owner and is_lattice(node.owner):
         # There, a layer that takes the input's frames from outside the unit means the steps by them.
         run = current_run()
         if run.sizes(x.time_dim) is run.sizes(step_dim):
             builder.values[Ref(node)] = x.renamed({x.time_dim: step_dim})
+
+
+def _sequences_as_steps(builder: Builder, node: Node) -> dict[Ref, Tensor]:
+    """In a unit that unmasks whole sequences, those that a layer reads beside the steps, laid along the steps.
+
+    Viterbi transducers are written like that. They count on all their layers being moved out of the loop, where RETURNN
+    does not tell the steps from the time axis of the input or of the target.
+    """
+    step_dim, unit = builder.step_dim, node.owner
+    inputs = {ref: x for ref in node.needs if (x := builder.values.get(ref))}
+    if not step_dim or not unit or node.role is not Role.LAYER or all(step_dim not in x.dims for x in inputs.values()):
+        return {}
+    masks = [builder.values.get(inner.options["mask"]) for inner in unit.body if inner.spec.name == "unmask"]
+    frames = {mask.time_dim for mask in masks if mask and mask.time_dim and step_dim not in mask.dims}
+    return {
+        ref: ops.with_same_lengths(x, x.time_dim, step_dim)
+        for ref, x in inputs.items()
+        if frames and x.time_dim and x.time_dim in {*frames, builder.loop_dim} and step_dim not in x.dims
+    }
 
 
 def _along(x: Tensor, step_dim: Dim, frame: Node) -> Tensor:

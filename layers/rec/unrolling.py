@@ -11,10 +11,13 @@ import tensorflow as tf
 from returnn_tf.base.errors import UserError
 from returnn_tf.layers.rec.hypotheses import Hypotheses, Search, backtrack
 from returnn_tf.layers.rec.stepping import find_shapes, placeholder, take_step
+from returnn_tf.layers.search.independence import unit_is_independent
 from returnn_tf.network.builder import Builder
-from returnn_tf.network.graph import Node, Ref
+from returnn_tf.network.fusion import Fusion
+from returnn_tf.network.graph import IN_EACH_STEP, Node, Ref
 from returnn_tf.network.state import Step
 from returnn_tf.tensor import Dim, Template, Tensor, batch_dim, current_run, ops
+from returnn_tf.tensor.gpu import builds_for_gpu
 from returnn_tf.tensor.ops.control import new_stack, push, stacked
 
 # Finished sequences leave the batch when they make up this share of it. Each time costs a copy of the encoder.
@@ -77,6 +80,7 @@ class Loop:
         if end and (end.dtype != "bool" or end.own_dims):
             raise UserError(f"the layer 'end' must give one bool for each sequence, not {end}.")
         extra = [dim for x in filter(None, [end, self.length.limit]) for dim in x.dims]
+        extra += [batch_dim] if extra or not end else []  # An `end` without any axis ends all sequences at once.
         hypotheses = Hypotheses.first(search, extra)
         before = search.with_first_beam(self.outer.child(), hypotheses, tf.constant(0)) if search else self.outer
         self._follow_earlier_search(before)
@@ -127,7 +131,7 @@ class Loop:
 
     def _run(self, progress: _Progress, rows: tf.Tensor | None = None) -> _Progress:
         """Take steps until all sequences are done or, if only `rows` of the batch are left, until enough are."""
-        run, batch_size = self.run, self.run.width(batch_dim)
+        run, batch_size = self.run, 0 if rows is None else self.run.width(batch_dim)
 
         def restrict(x: Tensor) -> Tensor:
             return x if rows is None else _rows_of(x, rows)
@@ -160,13 +164,22 @@ class Loop:
         step, search, length = builder.step, self.search, self.length
         assert step
         step.old = progress.state
+        hypotheses = progress.hypotheses
+        done = hypotheses.done(progress.count, limit, search)
+        if search and not builder.is_scratch:
+            builder.fusion = self._fusion(builder, search, hypotheses, done)
         take_step(builder, self.nodes)
 
         def carried(x: Tensor) -> Tensor:
             return search.carry(builder, x) if search else x
 
-        hypotheses, frames = progress.hypotheses, [carried(_to_store(builder.get(ref))) for ref in self.wanted]
-        done = hypotheses.done(progress.count, limit, search)
+        def frame_of(ref: Ref) -> Tensor:
+            x = _to_store(builder.get(ref))
+            if search and ref.part in IN_EACH_STEP and x.beam_dim and x.beam_dim.size == search.beam_dim.size:
+                return x.renamed({x.beam_dim: search.beam_dim})
+            return carried(x)
+
+        frames = list(map(frame_of, self.wanted))
         if search:
             hypotheses, moves = search.advance(builder, hypotheses, done)
             frames.append(moves)
@@ -182,9 +195,22 @@ class Loop:
             progress.count + 1, {key: carried(step.new[key]) for key in progress.state}, hypotheses, stacks
         )
 
+    def _fusion(self, builder: Builder, search: Search, hypotheses: Hypotheses, done: Tensor) -> Fusion:
+        """If only labels leave the loop, the fused layers skip the hypotheses that have ended or not yet begun."""
+        origins = [node.origin for node in self.nodes if node.origin]
+        results = {*self.wanted, *origins, *filter(None, [self.length.end]), *builder.looked_up}
+        gives_labels = all(x.sparse_dim or x.dtype == "bool" for x in self.outputs)
+        gives_labels &= not any(_keeps_beam(ref) for ref in self.wanted)
+        active = None
+        if gives_labels and unit_is_independent(self.nodes, self.shapes.builder.values):
+            is_live = tf.range(search.beam_dim.size) < builder.beams[search.beam_dim].live
+            active = hypotheses.ended.with_raw(is_live & ~hypotheses.ended.raw & ~done.raw[:, None])
+        return Fusion(self.nodes, builder.values, results, active)
+
     def _can_shrink(self) -> bool:
         """Whether the loop is a search for inference in which the batch is the only thing that tensors share."""
-        if not self.search or self.search.outer_dim or self.run.train:
+        # A GPU gains little from fewer rows, and would have to tell the host which are left.
+        if not self.search or self.search.outer_dim or self.run.train or builds_for_gpu():
             return False
         tensors = [*self.constants.values(), *self.shapes.builder.values.maps[0].values(), self.length.limit]
         return all(dim is batch_dim or dim is x.beam_dim for x in tensors for dim in x.batch_dims)
@@ -219,7 +245,7 @@ def _fitted(frames: tf.Tensor, width: int | tf.Tensor) -> tf.Tensor:
 
 
 def _keeps_beam(ref: Ref) -> bool:
-    return ref.node.spec.name == "decide_keep_beam"
+    return ref.part in IN_EACH_STEP or ref.node.spec.name == "decide_keep_beam"
 
 
 def _deferred_activation(x: Tensor) -> str | None:

@@ -33,9 +33,9 @@ def lstm(x, p, s):
     h = c = p["h/W"]
     outputs = []
     for frame in x:
-        admit, keep, cell, emit = np.split(p["w/W"] @ frame + p["r/W"] @ h + p["b/W"], 4)
-        c = sigmoid(keep) * c + sigmoid(admit) * np.tanh(cell)
-        outputs.append(h := sigmoid(emit) * np.tanh(c))
+        input_gate, forget_gate, candidate, output_gate = np.split(p["w/W"] @ frame + p["r/W"] @ h + p["b/W"], 4)
+        c = sigmoid(forget_gate) * c + sigmoid(input_gate) * np.tanh(candidate)
+        outputs.append(h := sigmoid(output_gate) * np.tanh(c))
     return np.array(outputs)
 
 

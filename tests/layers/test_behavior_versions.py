@@ -46,11 +46,12 @@ def test_11_an_axis_of_size_one_stays_apart():
 
 
 @pytest.mark.parametrize("train", [False, True])
-def test_12_batch_norm_learns_slowly_and_only_in_training(train):
+def test_12_batch_norm_learns_slowly(train):
     old, new = around(12, {"class": "batch_norm", "masked_time": True}, train=train)
     mean = np.vstack(INPUTS).mean(0)
     old_mean, new_mean = (next(iter(net(BATCH).updates.values()), None) for net in (old, new))
-    assert_close(old_mean, 0.01 * old.params["output/batch_norm/output_output_output_mean"] + 0.99 * mean)
+    before = old.params["output/batch_norm/output_output_output_mean"]
+    assert_close(old_mean, 0.01 * before + 0.99 * mean if train else None)
     assert_close(new_mean, 0.9 * new.params["output/batch_norm/v2_mean"] + 0.1 * mean if train else None)
 
 

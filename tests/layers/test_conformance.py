@@ -1,18 +1,17 @@
 """Every layer class against NumPy: padded, empty, by finite differences, in and out of a loop, saved and exported."""
 
-import gc
 import runpy
 from pathlib import Path
 
 import numpy as np
 import pytest
 import tensorflow as tf
-from nets import Net, RandomStore, assert_close, assert_gradients_match_differences, sequences
+from nets import Net, RandomStore, all_nodes, assert_close, assert_gradients_match_differences, sequences
 
-from returnn_tf.engine.checkpoints import Checkpoint
-from returnn_tf.export.portability import exportable_ops
+from returnn_tf.engine.checkpoints.files import Checkpoint
+from returnn_tf.export.portability import ops_watched
 from returnn_tf.network.spec import LAYERS
-from returnn_tf.tensor import ops
+from returnn_tf.tensor import Target, ops
 
 FILES = sorted(Path(__file__).parent.glob("cases_*.py"))
 CASES = [case for path in FILES for case in runpy.run_path(str(path))["CASES"]]
@@ -34,9 +33,7 @@ def cheap_tracing():
     """Nearly all the time goes into making graphs that run a few times on a few numbers."""
     tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
     tf.debugging.disable_traceback_filtering()
-    gc.freeze()
     yield
-    gc.unfreeze()
     tf.debugging.enable_traceback_filtering()
     tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})
 
@@ -119,6 +116,7 @@ def shared_networks(size=40):
 
 
 @pytest.mark.parametrize("cases", shared_networks(), ids=lambda cases: f"{len(cases)} from {cases[0].name}")
+@pytest.mark.slow
 def test_checkpoint_and_export(cases, tmp_path):
     """The parameters go through a checkpoint, and then with stock ops alone into a SavedModel."""
     layers = {"input": INPUT}
@@ -129,8 +127,15 @@ def test_checkpoint_and_export(cases, tmp_path):
             "output": {"class": "copy", "from": "it"},
         }
         layers[f"case{number}"] = {"class": "subnetwork", "from": [], "subnetwork": inner}
-    with exportable_ops(native=False):
-        net = Net(layers, outputs=list(layers)[1:], behavior_version=cases[0].behavior_version, train=cases[0].train)
+    with ops_watched(Target(ops="stock")):
+        net = Net(
+            layers,
+            outputs=list(layers)[1:],
+            behavior_version=cases[0].behavior_version,
+            train=cases[0].train,
+            target=Target(ops="stock"),
+        )
+    assert "Returnn" not in str({node.op for node in all_nodes(net.function.graph)})
     params, checkpoint = net.params, Checkpoint(str(tmp_path / "model"))
     checkpoint.save(net.store.variables, step=0)
     for variable in net.store.variables.values():

@@ -81,7 +81,7 @@ def test_assignments_add_up():
 @pytest.mark.parametrize("train", [False, True])
 def test_cond_computes_one_branch_alone(train):
     layers = {
-        "far": {"class": "constant", "value": 99},
+        "far": {"class": "constant", "value": -1},
         "output": {
             "class": "cond",
             "condition": {"class": "train_flag"},

@@ -80,7 +80,7 @@ def test_ctc_against_all_paths(options):
         ]
         score -= max(values) if options.get("use_viterbi") else np.logaddexp.reduce(values)
     found = result.losses["output"]
-    assert_close([found["score"], found["count"], found["unalignable sequences"]], [score, 6, 1])
+    assert_close([found["score"], found["count"], found["unalignable sequences"]], [score, 3, 1])
 
 
 def test_edit_distance_after_mapping_labels():

@@ -8,7 +8,7 @@ import pytest
 from nets import Net, sequences
 
 from returnn_tf.base import UserError
-from returnn_tf.layers.rec.ngram_models import ArpaModel, KenLmModel
+from returnn_tf.layers.search.ngram_models import ArpaModel, KenLmModel
 from returnn_tf.tensor.host import user_errors_restored
 
 CASES = runpy.run_path(str(Path(__file__).with_name("cases_ngrams.py")))
@@ -64,3 +64,34 @@ def test_each_hypothesis_has_its_own_history():
     for labels, found in zip(result.output[0], result.scores["output"][0], strict=True):
         gains = CASES["next_gains"]([0, *labels[:-1]], 1)
         assert found == pytest.approx(gains[np.arange(4), labels].sum(), abs=1e-4)
+
+
+CMU_PREAMBLE = (
+    "Beginning of data mark: \\data\\\nngram 1=nr\n\n\\1-grams:\np_1 wd_1 bo_wt_1\n\nend of data mark: \\end\\\n"
+)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        ARPA.replace("<unk>", "<UNK>"),
+        "\n" + ARPA.replace("-99\t", "-inf\t"),
+        ARPA.replace("-99\t", "-1.#INF\t"),
+        "# Input file: text\n" + ARPA.replace("-99\t", "0\t"),
+        ARPA.replace("ngram ", "ngram  ").replace("=", "=      "),
+        CMU_PREAMBLE + ARPA.replace("\t", " "),
+        ARPA.replace("<s>", "!ENTER").replace("<unk>", "!!UNK"),
+        ARPA.replace("\\end", "\\4-grams:\n\n\\end").replace("\n", "\r"),
+    ],
+    ids=["capitals", "srilm", "windows", "kenlm", "irstlm", "cmu", "htk", "empty-order"],
+)
+def test_files_of_other_toolkits(tmp_path, text):
+    (tmp_path / "lm").write_text(text)
+    wanted = -0.15 - 0.05 + (-0.45 - 0.2 - 2.0) + (-0.1 - 0.4) - 0.6
+    assert score(ArpaModel(tmp_path / "lm"), "ab b other b </s>") == pytest.approx(wanted * np.log(10))
+
+
+def test_the_intermediate_format_of_irstlm_is_refused(tmp_path):
+    (tmp_path / "lm").write_text("iARPA\n" + ARPA)
+    with pytest.raises(UserError, match="compile-lm"):
+        ArpaModel(tmp_path / "lm")

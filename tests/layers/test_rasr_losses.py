@@ -32,6 +32,10 @@ def opts(arguments="", **more):
     return {"sprintExecPath": PROGRAM, "sprintConfigStr": arguments, **more}
 
 
+def loss_opts(arguments=""):
+    return opts(f"--mode=segments {arguments}")
+
+
 def network(loss, options, **settings):
     layer = {"class": "softmax", "n_out": 3, "loss": loss, "loss_opts": options, **settings.pop("layer", {})}
     return TaggedNet({"output": layer, **settings.pop("others", {})}, gradients=True, **settings)
@@ -53,7 +57,7 @@ def test_full_sum_as_a_loss_and_through_a_layer(scale):
     net = network("fast_bw", options, **settings)
     result = net(BATCH, padding=50.0)
     score = sum(full_sum(x, label, scale) for x, label in zip(log_probs(net), LABELS[:2], strict=False))
-    assert_close(result.losses["output"], {"score": score, "error": None, "count": 14, "unalignable sequences": 1})
+    assert_close(result.losses["output"], {"score": score, "error": None, "count": 12, "unalignable sequences": 1})
     assert_gradients_match_differences(net, BATCH)
 
     soft = {"class": "fast_bw", "from": "output", "align_target": "sprint", "input_type": "prob", **options}
@@ -62,19 +66,32 @@ def test_full_sum_as_a_loss_and_through_a_layer(scale):
     assert_close([other.losses, other.gradients], [result.losses, result.gradients])
 
 
-@pytest.mark.parametrize("mode", ["loop", "segments", "network"])
+@pytest.mark.parametrize("mode", ["segments", "network"])
 def test_the_criterion_in_each_way_that_rasr_can_call(mode):
     net = network("sprint", {"sprint_opts": opts(f"--mode={mode}")}, layer={"target": "frames", "loss_scale": 0.5})
     scores = log_probs(net)
-    errors = sum((x.argmax(1) != s["frames"]).sum() for x, s in zip(scores, BATCH, strict=True))
-    wanted = {"score": -scores[0][:, 1].sum() - scores[1][:, 2].sum(), "error": errors, "count": 14}
+    errors = sum((x.argmax(1) != s["frames"]).sum() for x, s in zip(scores, BATCH[:2], strict=False))
+    wanted = {"score": -scores[0][:, 1].sum() - scores[1][:, 2].sum(), "error": errors, "count": 12}
     assert_close(net(BATCH, padding=50.0).losses["output"], wanted | {"sequences that RASR skipped": 1})
     assert_gradients_match_differences(net, BATCH)
 
 
+@pytest.mark.parametrize("value", ["inf", "3.4028235e38"])
+def test_an_infinite_loss_from_rasr_is_no_skipped_sequence(value):
+    found = network("sprint", {"sprint_opts": loss_opts(f"--loss={value}")})(BATCH).losses["output"]
+    assert (found["score"], found["sequences that RASR skipped"]) == (np.inf, 1)
+
+
+def test_a_segment_that_is_skipped_for_broken_scores_is_a_divergence():
+    results = Criterion(**loss_opts()).losses(
+        ["1-9"] * 3, [np.float32([[0, -9, each]]) for each in (-9, -np.inf, np.nan)]
+    )
+    np.testing.assert_equal([result and result[0] for result in results], [None, np.inf, np.nan])
+
+
 def test_rasr_starts_with_the_first_step_and_ends_with_the_graph(tmp_path):
     record = tmp_path / "record"
-    net = network("sprint", {"sprint_opts": opts(f"--record={record}")})
+    net = network("sprint", {"sprint_opts": loss_opts(f"--record={record}")})
     assert not record.exists()
     net(BATCH), net(BATCH)
     [pid] = record.read_text().split()
@@ -87,11 +104,15 @@ def test_rasr_starts_with_the_first_step_and_ends_with_the_graph(tmp_path):
 @pytest.mark.parametrize(
     ("loss", "options", "message"),
     [
-        ("sprint", opts("--fault=crash"), "killed by signal 9 .* for the loss of sequence '7-2'"),
-        ("sprint", opts("--fault=shape"), r"error signal of shape \(4, 3\)"),
+        ("sprint", loss_opts("--fault=crash"), "killed by signal 9 .* for the loss of sequence '7-2'"),
+        ("sprint", loss_opts("--fault=shape"), r"error signal of shape \(4, 3\)"),
         ("fast_bw", opts("--fault=unknown"), "cannot give the automaton of sequence '7-2': 'no such segment'"),
         ("fast_bw", opts("--mode=segments"), "only in its control loop"),
-        ("fast_bw", opts(minPythonControlVersion=5), "has version 4"),
+        ("fast_bw", opts(minPythonControlVersion=6), "has version 5"),
+        ("sprint", opts("--mode=network --estimator=dummy"), "passes no error signal"),
+        ("sprint", opts(), "control loop has no alignments"),
+        ("sprint", loss_opts("--extract-alignments=false"), "no alignment of sequence '5-1'"),
+        ("sprint", loss_opts("--training-criterion=none"), "neither a loss nor"),
         ("fast_bw", {"sprintExecPath": "absent/nn-trainer", "sprintConfigStr": lambda: 1 / 0}, "RASR .* not found"),
     ],
 )
@@ -101,13 +122,22 @@ def test_failures_reach_the_caller(loss, options, message):
         net(BATCH)
 
 
+@pytest.mark.parametrize("name", ["3-1", "4-3"])
+def test_an_alignment_that_does_not_fit_never_reaches_the_criterion(name):
+    with pytest.raises(UserError, match="but the network gives 4 frames of 3 classes"):
+        Criterion(**loss_opts()).losses([name], [np.zeros((4, 3), np.float32)])
+
+
 def test_a_stalled_rasr_is_ended_and_replaced():
-    criterion, scores = Criterion(**opts("--fault=stall")), np.zeros((40_000, 3), np.float32)  # more than a pipe holds
-    assert criterion.losses(["1"], [scores])[0][1].shape == scores.shape
+    criterion, scores = (
+        Criterion(**loss_opts("--fault=stall")),
+        np.zeros((40_000, 3), np.float32),
+    )  # more than a pipe holds
+    assert criterion.losses(["40000-1"], [scores])[0][1].shape == scores.shape
     criterion._idle.queue[0]._timeout = 0.3  # only now, because starting Python on a busy machine takes longer
-    with pytest.raises(UserError, match=r"sent nothing for 0\.3 s, when RASR was asked for the loss of sequence '2'"):
-        criterion.losses(["2", "1"], [scores] * 2)
-    assert criterion.automata(["1"])[0].states == 3
+    with pytest.raises(UserError, match=r"sent nothing for 0\.3 s, when RASR was asked for the loss of sequence '4-2'"):
+        criterion.losses(["4-2", "4-1"], [scores] * 2)
+    assert criterion.losses(["4-1"], [scores[:4]])[0][0] == 0
 
 
 def test_training_without_rasr_ends_with_a_short_error(tmp_path, monkeypatch, capfd):

@@ -1,7 +1,6 @@
-"""The pages that list layers say what the registries hold."""
+"""What the registries refuse is listed in the manual, with its reason."""
 
 import re
-import runpy
 from pathlib import Path
 
 import pytest
@@ -14,13 +13,8 @@ from returnn_tf.network.spec import LAYERS, LOSSES
 ROOT = Path(__file__).parents[2]
 
 
-def test_the_reference_is_current():
-    tool = runpy.run_path(str(ROOT / "tools" / "layer_reference.py"))
-    assert tool["PAGE"].read_text() == tool["page"](), "run tools/layer_reference.py"
-
-
 def test_all_that_is_refused_is_listed():
-    listed = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "upstream.md").read_text().lower()))
+    listed = set(re.findall(r"`(\w+)`", (ROOT / "docs/reference/upstream.md").read_text().lower()))
     assert {*LAYERS.refused, *LOSSES.refused, *CELLS.refused} - listed == set()
 
 

@@ -269,13 +269,27 @@ def levenshtein(a, b):
     return min(levenshtein(a[1:], b) + 1, levenshtein(a, b[1:]) + 1, levenshtein(a[1:], b[1:]) + (a[0] != b[0]))
 
 
-def test_minimum_risk_training():
+def search_of_length(table, length):
+    """The final (labels, score) pairs of a search in which no label ends a hypothesis."""
+    beam = [(0.0, (0,))]
+    for _ in range(length):
+        longer = [(score + table[labels[-1], k], (*labels, k)) for score, labels in beam for k in range(len(table))]
+        beam = sorted(longer, reverse=True)[:3]
+    return [(labels[1:], score / (length + 1)) for score, labels in beam]
+
+
+@pytest.mark.parametrize("is_free", [False, True])
+def test_minimum_risk_training(is_free):
+    """The hypotheses are as long as the target, unless the layers of the extra network have no target."""
     options = {"loss": {"class": "edit_distance"}, "loss_kind": "error", "norm_scores_stop_gradient": False}
     risk = {"class": "copy", "from": "extra.search:output", "loss": "expected_loss", "loss_opts": options}
-    net = Net(network(risk=risk), outputs=[], gradients=True, train=True)
+    own_entry = {"extra.search:output": network({"target": None})["output"]} if is_free else {}
+    net = Net(network(risk=risk, **own_entry), outputs=[], gradients=True, train=True)
     total = 0
     for sequence in BATCH:
-        labels, scores = zip(*python_search(log_probs(net, sequence), len(sequence["data"]))[0], strict=True)
+        table = log_probs(net, sequence)
+        free, fixed = python_search(table, len(sequence["data"]))[0], search_of_length(table, len(sequence["classes"]))
+        labels, scores = zip(*(free if is_free else fixed), strict=True)
         risks = np.array([levenshtein(each, sequence["classes"]) for each in labels])
         total += softmax(np.array(scores)) @ (risks - risks.mean()) / 3
     assert_close(net(BATCH).objective, total)

@@ -1,0 +1,1 @@
+"""Alignments, automata and edit distances."""

@@ -1,0 +1,1 @@
+"""Layers that work frame by frame, make values or pass them on."""

@@ -1,0 +1,1 @@
+"""Branches, closed loops and masked computation."""

@@ -1,0 +1,1 @@
+"""Beam search: choices, decisions, and n-gram language models."""

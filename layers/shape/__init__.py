@@ -1,0 +1,1 @@
+"""Layers that rearrange, cut, pad and index axes."""
