@@ -12,11 +12,11 @@ import returnn_tf.frontend as rf
 from returnn_tf.base import UserError
 from returnn_tf.frontend.backend import primitive
 from returnn_tf.frontend.functions.dims import cropped
-from returnn_tf.frontend.settings import should_mask
+from returnn_tf.frontend.settings import current_settings, masks_padding, should_mask
 from returnn_tf.frontend.tensor import Dims, Tensor, as_dims
 from returnn_tf.tensor import Dim
 
-__all__ = ["log_mel_filterbank_from_raw", "mel_filterbank", "random_mask", "specaugment"]
+__all__ = ["log_mel_filterbank_from_raw", "mask", "mel_filterbank", "random_mask", "specaugment"]
 
 
 def stft(
@@ -33,9 +33,32 @@ def stft(
     out_dim: Dim | None = None,
     use_mask: bool | None = None,
 ) -> tuple[Tensor, Dim, Dim]:
-    """The complex spectrum of each Hann-windowed frame, with the dims of the frames and of the frequencies.
+    """The short-time Fourier transform: the complex spectrum of each Hann-windowed frame.
 
-    By default as in TensorFlow and SciPy. With the three window options off, as in PyTorch and librosa.
+    The defaults frame the signal as TensorFlow and SciPy do. With the three window options off, it is as in PyTorch and
+    librosa.
+
+    Args:
+        x: The samples.
+        in_spatial_dim: Their dim.
+        frame_step: The samples from one frame to the next.
+        frame_length: The samples in a window.
+        fft_length: The size of the transform; by default `frame_length`.
+        window_use_frame_length: A frame needs `frame_length` samples to count. If false, it needs `fft_length`.
+        align_window_left: The window starts with the frame. If false, it is centred in `fft_length`.
+        window_enforce_even: Shorten a window of an odd length by one.
+        out_spatial_dim: The dim of the frames, if it exists already.
+        out_dim: The dim of the `fft_length // 2 + 1` frequencies, if it exists already.
+        use_mask: Set the batch's padding to zero first; by default as `use_mask_default` says.
+
+    Returns:
+        The spectrum, the dim of the frames, and that of the frequencies.
+
+    Example:
+        >>> time = rf.Dim(16, name="time")
+        >>> spectrum, frames, bins = rf.stft(rf.ones([time]), in_spatial_dim=time, frame_step=4, frame_length=8)
+        >>> spectrum.dtype, frames.dimension, bins.dimension
+        ('complex64', 3, 5)
     """
     fft_length = fft_length or frame_length
     if fft_length < frame_length:
@@ -67,7 +90,22 @@ def mel_filterbank(
     f_min: float | None = None,
     f_max: float | None = None,
 ) -> Tensor:
-    """Triangular filters of height 1, evenly spaced in mel = 1125 ln(1 + Hz / 700)."""
+    """Apply triangular filters of height 1, evenly spaced in mel = 1125 ln(1 + Hz / 700).
+
+    Args:
+        x: A power or magnitude spectrum.
+        in_dim: The dim of its frequencies.
+        out_dim: The dim of the filters.
+        sampling_rate: In Hz.
+        fft_length: The size of the transform that gave `x`; by default `2 * (in_dim - 1)`.
+        f_min: The lower edge of the first filter, in Hz; by default 0.
+        f_max: The upper edge of the last filter; by default half of `sampling_rate`.
+
+    Example:
+        >>> bins, mels = rf.Dim(257, name="bins"), rf.Dim(40, name="mels")
+        >>> rf.audio.mel_filterbank(rf.ones([bins]), in_dim=bins, out_dim=mels, sampling_rate=16_000).batch_shape
+        (40,)
+    """
     limits = np.log1p(np.array([f_min or 0, f_max or sampling_rate / 2]) / 700)
     hertz = 700 * np.expm1(np.linspace(limits[0], limits[1], out_dim.dimension + 2))
     corners = hertz * (fft_length or 2 * (in_dim.dimension - 1)) / sampling_rate
@@ -88,7 +126,27 @@ def log_mel_filterbank_from_raw(
     n_fft: int | None = None,
     log_base: float = 10,
 ) -> tuple[Tensor, Dim]:
-    """The logarithm of the power in each mel band. `window_len` and `step_len` are in seconds."""
+    """Log-mel features of a waveform: the logarithm of the power in each mel band.
+
+    Args:
+        raw_audio: The samples, with no feature dim or one of size 1.
+        in_spatial_dim: Their dim.
+        out_dim: The dim of the mel bands.
+        sampling_rate: In Hz.
+        window_len: The length of a frame, in seconds.
+        step_len: The seconds from one frame to the next.
+        n_fft: The size of the transform; by default the least power of two that holds a frame.
+        log_base: The base of the logarithm. Powers below 1e-10 count as that.
+
+    Returns:
+        The features and the dim of their frames.
+
+    Example:
+        >>> time, mels = rf.Dim(16_000, name="time"), rf.Dim(40, name="mels")
+        >>> features, _ = rf.audio.log_mel_filterbank_from_raw(rf.ones([time]), in_spatial_dim=time, out_dim=mels)
+        >>> features.batch_shape
+        (98, 40)
+    """
     if raw_audio.dim == 1:
         raw_audio = rf.squeeze(raw_audio, raw_audio.feature_dim)
     length, step = int(window_len * sampling_rate), int(step_len * sampling_rate)
@@ -113,12 +171,35 @@ def specaugment(
     num_masks_per_seq: bool | None = None,
     steps: Sequence[int] = (0, 1000, 2000),
 ) -> Tensor:
-    """Zero random stretches of time and of the features (Park et al., 2019), more of them after each of `steps`."""
+    """SpecAugment (Park et al., 2019): set random stretches of time and of the features to zero.
+
+    Args:
+        x: The features.
+        spatial_dim: The dim of the frames.
+        feature_dim: The dim of the features; by default that of `x`.
+        global_train_step_dependent: Mask more after each of `steps`. If false, mask the most from the start.
+        only_on_train: Leave `x` as it is outside of training.
+        max_consecutive_spatial_dims: The most frames in one mask.
+        max_consecutive_feature_dims: The most features in one mask; by default a fifth of them.
+        num_spatial_mask_factor: The greatest number of time masks grows with the number of frames divided by this.
+        num_masks_per_seq: Count each sequence's own frames for that, and not the longest one's. It is the default,
+            except with `mask_padding = False` before behaviour version 28.
+        steps: The three training steps at which the masking grows.
+
+    Example:
+        >>> time, mels = rf.Dim(100, name="time"), rf.Dim(40, name="mels")
+        >>> options = {"only_on_train": False, "global_train_step_dependent": False}
+        >>> y = rf.audio.specaugment(rf.ones([time, mels]), spatial_dim=time, **options)
+        >>> bool((y.raw_tensor == 0).any())
+        True
+    """
     context, features = rf.get_run_ctx(), feature_dim or x.feature_dim
     if only_on_train and not context.is_train_flag_enabled(func=specaugment):
         return x
     if num_masks_per_seq is None:
-        num_masks_per_seq = rf.config_flag("rf_specaugment_num_masks_per_seq", rf.behavior_version() >= 28)
+        num_masks_per_seq = current_settings().rf_specaugment_num_masks_per_seq
+    if num_masks_per_seq is None:
+        num_masks_per_seq = rf.behavior_version() >= 28 or masks_padding()
     first, second, third = (
         rf.where(context.step >= step if global_train_step_dependent else True, 1, 0) for step in steps
     )
@@ -126,7 +207,7 @@ def specaugment(
     fewest, level = second + third, first + second + 2 * third
     if num_spatial_mask_factor > 0 and max_consecutive_spatial_dims > 0:
         most = rf.minimum(rf.maximum(frames // num_spatial_mask_factor, 2) * level, frames)
-        counts = {"min_num": rf.minimum(fewest, frames), "max_num": most}
+        counts: dict[str, Any] = {"min_num": rf.minimum(fewest, frames), "max_num": most}
         x = random_mask(
             x, mask_axis=spatial_dim, broadcast_axis=features, max_dims=max_consecutive_spatial_dims, **counts
         )
@@ -146,8 +227,27 @@ def random_mask(
     max_num: Tensor | int,
     max_dims: Tensor | int,
     mask_value: Any = 0.0,
+    max_num_bound: int | None = None,
 ) -> Tensor:
-    """Set `min_num` to `max_num` stretches, of 1 to `max_dims` frames and with distinct starts, to `mask_value`."""
+    """Set random stretches along one dim to a value. The stretches have distinct starts, and may overlap.
+
+    Args:
+        x: The input.
+        mask_axis: The dim along which the stretches lie.
+        broadcast_axis: The dim or dims that share a mask. All others have their own.
+        min_num: The least number of stretches.
+        max_num: The greatest number of stretches.
+        max_dims: The greatest length of a stretch. The least is 1.
+        mask_value: The value to set.
+        max_num_bound: Has no effect: it serves graphs with fixed shapes.
+
+    Example:
+        >>> time = rf.Dim(10, name="time")
+        >>> three_frames = {"min_num": 3, "max_num": 3, "max_dims": 1}
+        >>> y = rf.audio.random_mask(rf.ones([time]), mask_axis=time, broadcast_axis=[], **three_frames)
+        >>> float(y.raw_tensor.sum())
+        7.0
+    """
     rows = x.remaining_dims([mask_axis, *as_dims(broadcast_axis)])
     count = rf.random_uniform(rows, minval=min_num, maxval=max_num + 1, dtype="int32")
     count = rf.minimum(count, mask_axis.get_size_tensor())
@@ -155,3 +255,17 @@ def random_mask(
     widths = rf.random_uniform(starts.dims, minval=1, maxval=max_dims + 1, dtype="int32")
     offsets = rf.combine_bc(rf.range_over_dim(mask_axis), "-", starts)
     return rf.where(rf.reduce_any((offsets >= 0) & (offsets < widths), axis=stretches), mask_value, x)
+
+
+def mask(x: Tensor, *, mask_axis: Dim, pos: Tensor, max_amount: Tensor | int, mask_value: Any = 0.0) -> Tensor:
+    """Set one stretch of `x` along `mask_axis` to `mask_value`. It starts at `pos`, and has 1 to `max_amount` frames.
+
+    Example:
+        >>> time = rf.Dim(3, name="time")
+        >>> y = rf.audio.mask(rf.ones([time]), mask_axis=time, pos=rf.convert_to_tensor(1), max_amount=1)
+        >>> y.raw_tensor.tolist()
+        [1.0, 0.0, 1.0]
+    """
+    widths = rf.random_uniform(pos.dims, minval=1, maxval=max_amount + 1, dtype="int32")
+    offsets = rf.combine_bc(rf.range_over_dim(mask_axis), "-", pos)
+    return rf.where((offsets >= 0) & (offsets < widths), mask_value, x)

@@ -1,15 +1,16 @@
-"""The seam between rf's functions and its two back ends. A primitive is named by the layer class that it becomes."""
+"""The seam between rf's functions and its back ends. A primitive is named by the layer class that it becomes."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from returnn_tf.base.errors import unknown
+from returnn_tf.base.blame import calling_line
+from returnn_tf.base.errors import EagerOnly, UserError, unknown
 from returnn_tf.frontend.settings import setting
-from returnn_tf.tensor import Dim
+from returnn_tf.tensor import Dim, current_run
 
 if TYPE_CHECKING:
     from returnn_tf.frontend.parameter import Parameter
@@ -20,11 +21,33 @@ __all__ = ["get_selected_backend", "is_executing_eagerly", "select_backend"]
 _LAYER_NAMES = ("tensorflow-net-dict", "tensorflow", "returnn_layers_tf")
 
 
+class SearchProblem(NamedTuple):
+    """What `rf.beam_search` asks of a back end. `first_label` is [sequences..., beam], and `state` has these dims."""
+
+    step: Callable[[Tensor, Any], tuple[Tensor, Any]]
+    first_label: Tensor
+    state: Any
+    vocab_dim: Dim
+    eos_label: int
+    max_seq_len: Tensor
+    length_normalization_exponent: float
+    growing_dims: Sequence[Dim] = ()
+    """Dims of the state that are known to change in each step. That saves a trace which would find it out."""
+
+
 class Backend(Protocol):
+    owns_hypotheses: bool
+    """Whether a search reorders its state itself. If not, it is exported for a caller that runs single steps."""
+    is_eager: bool
+    """Whether a primitive has its values when it returns."""
+
     def apply(
         self, kind: str, sources: Sequence[Tensor], options: dict[str, Any], parts: Sequence[str]
     ) -> list[Tensor]:
         """Run a primitive. Returns its output, followed by its further results `parts`."""
+
+    def tensor_of(self, raw: Any) -> Tensor:
+        """The tensor that one of this back end's raw tensors was made for."""
 
     def knows(self, dim: Dim) -> bool:
         """Whether the lengths of `dim` are known."""
@@ -36,9 +59,17 @@ class Backend(Protocol):
 
     def assign(self, parameter: Parameter, value: Tensor) -> None: ...
 
+    def watch(self, x: Tensor) -> None:
+        """Prepare for a `gradient` with respect to `x`."""
+
+    def gradient(self, y: Tensor, x: Tensor) -> Tensor: ...
+
     def cond(self, condition: Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any: ...
 
     def while_loop(self, condition: Callable[[Any], Tensor], body: Callable[[Any], Any], initial: Any) -> Any: ...
+
+    def beam_search(self, problem: SearchProblem) -> tuple[Tensor, Tensor, Dim]:
+        """The labels of the hypotheses, their scores, and the dim with their lengths."""
 
     def place(self) -> Any:
         """The loop or branch that is being built, or None."""
@@ -49,14 +80,48 @@ class Backend(Protocol):
 
 _graph: ContextVar[Backend | None] = ContextVar("graph", default=None)
 _wants_numpy: ContextVar[bool] = ContextVar("wants NumPy", default=False)
+_stops_gradients: ContextVar[bool] = ContextVar("stops gradients", default=False)
 
 
 def current() -> Backend:
-    """The graph that is being built, or else NumPy."""
-    from returnn_tf.frontend.eager import EAGER
+    """The back end of the step that is being traced or run, or else NumPy."""
+    from returnn_tf.frontend.numpy_backend import EAGER
 
     graph = _graph.get()
     return EAGER if graph is None or _wants_numpy.get() else graph
+
+
+def is_on_numpy() -> bool:
+    return _graph.get() is None or _wants_numpy.get()
+
+
+def needs_eager(
+    cause: str, remedy: str = "Decide by rf.where or rf.cond, and loop by rf.while_loop or rf.beam_search."
+) -> EagerOnly:
+    """The error for what the user's present line cannot do in a graph. It fails the trace even if they catch it."""
+    where, line = calling_line()
+    error = EagerOnly(
+        cause, f"{line}\nA task runs such a step eagerly, but this needs a graph. {remedy}".lstrip(), where
+    )
+    graph: Any = _graph.get()
+    if graph is not None and not graph.is_eager:
+        graph.failure = graph.failure or error
+    return error
+
+
+def require_one_replica(what: str) -> None:
+    """For the option `distributed`. With one device, the sum over all devices is its own."""
+    if not is_on_numpy() and (count := current_run().num_replicas) > 1:
+        hint = "Leave it out, so that each device takes its own batch."
+        raise UserError(f"{what} does not implement 'distributed' for {count} devices.", hint)
+
+
+def is_differentiable(dtype: str) -> bool:
+    return "float" in dtype or "complex" in dtype
+
+
+def stopping_gradients() -> AbstractContextManager[None]:
+    return setting(_stops_gradients, True)
 
 
 def building(graph: Backend | None) -> AbstractContextManager[None]:
@@ -68,23 +133,45 @@ def preferring_numpy(wanted: bool = True) -> AbstractContextManager[None]:
 
 
 def select_backend(name: str) -> None:
-    """Choose "numpy" or "tensorflow-net-dict". Layers need a graph, so outside of one NumPy computes in any case."""
+    """Choose the back end by its `name`: "numpy" computes at once, and "tensorflow-net-dict" builds layers.
+
+    Layers need a graph, so outside of one NumPy computes in any case.
+
+    Example:
+        >>> rf.select_backend("numpy")
+        >>> rf.get_selected_backend()
+        'numpy'
+    """
     if name not in ("numpy", *_LAYER_NAMES):
         raise unknown("back end", name, ["numpy", *_LAYER_NAMES])
     _wants_numpy.set(name == "numpy")
 
 
 def is_executing_eagerly() -> bool:
-    return _graph.get() is None or _wants_numpy.get()
+    """Whether calls compute at once: on NumPy, or in a step that runs eagerly. It is false while a graph is built.
+
+    Example:
+        >>> rf.is_executing_eagerly()
+        True
+    """
+    return current().is_eager
 
 
 def get_selected_backend() -> str:
-    return "numpy" if is_executing_eagerly() else _LAYER_NAMES[0]
+    """The back end that takes the calls now.
+
+    It is "tensorflow-net-dict" while a graph is being built, "tensorflow" in a step that runs eagerly, or else "numpy".
+
+    Example:
+        >>> rf.get_selected_backend()
+        'numpy'
+    """
+    return "numpy" if is_on_numpy() else "tensorflow" if current().is_eager else _LAYER_NAMES[0]
 
 
 def primitive(kind: str, /, *sources: Tensor, **options: Any) -> Tensor:
     """One call of a primitive. The result has the feature dim and, if it fits, the labels of the first source."""
-    [result] = current().apply(kind, sources, options, ())
+    [result] = primitive_with_parts(kind, (), *sources, **options)
     for source in reversed(sources):
         if source.marked_feature_dim in result.dims:
             result.feature_dim = source.marked_feature_dim
@@ -94,4 +181,9 @@ def primitive(kind: str, /, *sources: Tensor, **options: Any) -> Tensor:
 
 
 def primitive_with_parts(kind: str, parts: Sequence[str], /, *sources: Tensor, **options: Any) -> list[Tensor]:
-    return current().apply(kind, sources, options, parts)
+    backend = current()
+    results = backend.apply(kind, sources, options, parts)
+    if _stops_gradients.get():
+        stop = {"activation": "stop_gradient"}
+        results = [backend.apply("activation", [x], stop, ())[0] if is_differentiable(x.dtype) else x for x in results]
+    return results

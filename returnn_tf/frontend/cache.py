@@ -6,17 +6,32 @@ from collections.abc import Mapping
 from typing import Any
 
 import returnn_tf.frontend as rf
+from returnn_tf.frontend.backend import is_on_numpy
 from returnn_tf.tensor import Dim, cache
 
 __all__ = ["Cache"]
 
 
 class Cache(cache.Cache):
-    __doc__ = cache.Cache.__doc__
+    """Results by key, for what several layers share, such as a positional encoding.
+
+    Keys are nests of tensors, dims, numbers, strings and None, and are held weakly. In a graph, an entry belongs to the
+    loop or branch that it was set in.
+
+    Args:
+        max_size: The most entries to keep. The least recently used one is evicted.
+
+    Example:
+        >>> cache, time = rf.Cache(16), rf.Dim(3, name="time")
+        >>> cache.set(("positions", time), rf.range_over_dim(time))
+        >>> cache.get(("positions", time)).raw_tensor.tolist()
+        [0, 1, 2]
+    """
 
     _tensor_type = rf.Tensor
 
     def set(self, key: Any, value: Any) -> None:
+        """Keep `value`, a nest of any kind, under `key`."""
         # Even under `control_flow_ctx(None)`, what depends on a loop is made in that loop, and must end with it.
         places = [x.raw_tensor.place for x in self._tensors(value) if x.has_value and not x.is_eager]
         places = [place for place in (rf.get_current_control_flow_ctx(), *places) if place and place.is_open]
@@ -24,7 +39,7 @@ class Cache(cache.Cache):
             super().set(key, value)
 
     def _is_eager(self, x: rf.Tensor | None) -> bool:
-        return rf.is_executing_eagerly() if x is None else x.is_eager
+        return is_on_numpy() if x is None else x.is_eager
 
     def _raw(self, x: rf.Tensor) -> Any:
         return x.raw_tensor

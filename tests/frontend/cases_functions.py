@@ -7,13 +7,18 @@ from rf_cases import Case
 
 CASES = {}
 TESTED_ELSEWHERE = {
-    "test_basics.py": """Functional Module Parameter RunCtx State TensorDict assert_ behavior_version build_dict
-        build_from_dict config_flag copy_to_device dropout_broadcast_default get_default_array_index_dtype
+    "test_basics.py": """Functional Module Parameter State TensorDict assert_ behavior_version build_dict
+        build_from_dict copy_to_device dropout_broadcast_default get_default_array_index_dtype
         get_default_device get_default_dim_size_device get_default_float_dtype get_default_int_dtype
-        get_selected_backend have_edit_distance init init.Glorot init.He init.HeUniform init.Normal init.ParamInit
-        init.ParamInitType init.VarianceScaling init_forward_step_run_ctx init_train_step_run_ctx is_executing_eagerly
+        get_selected_backend have_edit_distance init.Glorot init.He init.HeUniform init.Normal
+        init.VarianceScaling init_forward_step_run_ctx init_train_step_run_ctx is_executing_eagerly
         is_float_dtype reset_run_ctx select_backend set_default_device set_default_device_ctx set_default_float_dtype
         set_default_float_dtype_ctx set_random_seed use_config use_mask_default""",
+    "test_parameters.py": "init.HeNormal is_parametrized remove_parametrization set_parameter_copy_behavior_ctx",
+    "test_eager.py": "gradient set_requires_gradient stop_gradient_scope",
+    "test_surroundings.py": """AmpPolicy amp_cast_compute amp_cast_float32 get_amp_policy set_amp_policy
+        set_amp_policy_ctx get_random_state set_random_state get_static_step_based_seed reset_step_random_state
+        setup_post_hook_on_method""",
     "test_graphs.py": "compile control_flow_ctx get_current_control_flow_ctx",
 }
 
@@ -136,6 +141,12 @@ def products(rf, d):
     )
     energies = rf.dot(d.x, d.y, reduce=d.f)
     return rf.matmul(d.x, d.w, reduce=d.f), rf.matmul(d.x, square, reduce=d.f), rf.tanh(energies)
+
+
+@case(expected=lambda d: [np.tanh(d.w.raw_tensor)])
+def checkpoint_scope(rf, d):
+    with rf.gradient_checkpoint_scope():
+        return [rf.tanh(d.w)]
 
 
 @case()
@@ -586,3 +597,114 @@ def augmentation(rf, d):
         is_near(rf, rf.reduce_max(masked, axis=bins) == rf.reduce_min(masked, axis=bins), 1, 1e-6),
         is_near(rf, untouched == 1, 1, 1e-6),
     ]
+
+
+@case()
+def masked_nests(rf, d):
+    """One step of a search whose history grows only where a new label came."""
+    beam = rf.Dim(2, name="beam")
+    shift = rf.range_over_dim(beam, dtype="float32")
+    lengths = rf.expand_dim(d.t.get_size_tensor(), beam) - rf.range_over_dim(beam) * 2
+    history = rf.Dim(rf.set_sparse_dim(lengths, None), name="history")
+    frames = rf.replace_dim_v2(rf.combine_bc(d.x, "+", shift), in_dim=d.t, out_dim=history)
+    state = {"frames": frames, "dim": history, "score": rf.reduce_sum(frames, axis=[history, d.f]), "none": None}
+    where = {"mask": lengths % 3 != 1, "mask_cpu": lengths % 3 != 1, "dims": [d.batch, beam]}
+    some, selected, dim_map = rf.nested.masked_select_nested(state, **where)
+    longer, [grown] = rf.pad(some["frames"], axes=[some["dim"]], padding=[(1, 0)], value=3.0)
+    new = {"frames": longer, "dim": grown, "score": some["score"] * 2, "none": None}
+    merged = rf.nested.masked_scatter_nested(new, state, **where, in_dim=selected, masked_select_dim_map=dim_map)
+    [either] = rf.nested.where_nested([merged["score"]], [-state["score"]], condition=lengths > 4)
+    return [some["score"], merged["frames"], merged["score"], either]
+
+
+@case()
+def durations(rf, d):
+    path = {"path": d.frames % 3, "path_spatial_dim": d.t, "blank_index": 0}
+    return [
+        rf.ctc_durations_from_path(**path)[0],
+        rf.ctc_no_label_loop_blank_durations_from_path(**path)[0],
+        rf.limit_repeats(rf.set_sparse_dim(d.frames, None), in_spatial_dim=d.t, max_len_factor=2),
+        rf.repeat(d.x, in_spatial_dim=d.t, repeats=rf.set_sparse_dim(d.frames, None), max_len_factor=2)[0],
+    ]
+
+
+@case()
+def odds_and_ends(rf, d):
+    pair, three = rf.Dim(2, name="pair"), rf.Dim(3, name="three")
+    numbers = rf.real_as_complex(array(rf, three, pair), pair_dim=pair)
+    lengths = [
+        rf.calc_transposed_conv_out_length(d.t.get_size_tensor(), filter_size=4, padding=mode, **options)
+        for mode in ("same", "valid")
+        for options in ({}, {"stride": 2}, {"stride": 3, "output_padding": 1})
+    ]
+    [wide] = rf.make_transposed_conv_out_spatial_dims([d.f], filter_size=3, strides=2, padding="valid")
+    return [
+        rf.complex_as_real(numbers * rf.make_complex(array(rf, three), array(rf, three) + 1))[0],
+        rf.expand_make_non_empty(d.x, axis=d.t)[0],
+        rf.fill(dims=[wide], fill_value=2.0),
+        rf.audio.mask(d.x, mask_axis=d.t, pos=d.u.get_size_tensor(), max_amount=1),
+        *lengths,
+    ]
+
+
+def schedules(rf, _):
+    x = rf.convert_to_tensor([-5, 0, 1, 2, 3, 4, 9])
+    curves = rf.PiecewiseLinear({4: -2.0, 0: 1.0, 2: 3.0}), rf.PiecewiseLinear({1: 7.0})
+    ramp = rf.PiecewiseLinearStepwiseScheduler({-1: 0.0, 3: 1.0})
+    module = rf.ModuleList(*curves, ramp)
+    return module, lambda d: [curves[0](x), curves[1](rf.convert_to_tensor(0.0)), ramp(), rf.get_run_ctx_step()]
+
+
+SCHEDULED = [np.float32([1, 1, 2, 3, 0.5, -2, -2]), np.float32(7), np.float32(0.25), np.int64(0)]
+CASES["schedules"] = Case(schedules, expected=lambda d: SCHEDULED, sees_padding=True)
+
+
+def transducer_by_enumeration(d, monotonic):
+    """Over all orders of blanks and labels."""
+    losses = []
+    for x, labels in zip(rows(d.x, d.t), rows(d.labels, d.u), strict=True):
+        logits = (x @ d.w.raw_tensor)[:, None] * np.arange(1, len(labels) + 2)[:, None] / 4
+        probs, total = np.exp(logits) / np.exp(logits).sum(-1, keepdims=True), 0.0
+        steps = len(x) if monotonic else len(x) + len(labels)
+        for emitting in itertools.combinations(range(steps if monotonic else steps - 1), len(labels)):
+            counts = [sum(at < step for at in emitting) for step in range(steps)]
+            total += np.prod(
+                [
+                    float(probs[step if monotonic else step - count, count, labels[count] if step in emitting else 5])
+                    for step, count in enumerate(counts)
+                ]
+            )
+        losses.append(-np.log(total))
+    return np.float32(losses)
+
+
+@case(expected=lambda d: [transducer_by_enumeration(d, monotonic) for monotonic in (False, True)])
+def transducer(rf, d):
+    factors = (rf.range_over_dim(1 + d.u, dtype="float32") + 1) / 4
+    logits = rf.combine_bc(rf.matmul(d.x, d.w, reduce=d.f), "*", factors)
+    options = {"targets": d.labels, "input_spatial_dim": d.t, "targets_spatial_dim": d.u, "blank_index": -1}
+    return [rf.rnnt_loss(logits=logits, monotonic=monotonic, **options) for monotonic in (False, True)]
+
+
+def weight_regularizers(rf, _):
+    many = rf.Dim(20_000, name="many")
+    norm = rf.weight_noise(rf.weight_dropout(rf.LayerNorm(many), "scale", drop_prob=0.25), "bias", std=0.5)
+
+    def call(d):
+        with rf.get_run_ctx().train_flag_ctx(False):
+            untouched = rf.WeightNoise(1.0)(rf.WeightDropout(0.5)(norm.scale)) + norm.bias
+        probs = rf.convert_to_tensor([2.0, 0.0, 6.0])
+        drawn = rf.random_choice_with_replacement([many], probs=probs, axis=probs.dims[0])
+        return [
+            is_near(rf, norm.scale, 1),
+            is_near(rf, norm.scale == 0, 0.25),
+            is_near(rf, norm.bias**2, 0.25),
+            is_near(rf, untouched == 1, 1, 1e-6),
+            is_near(rf, drawn == 2, 0.75),
+            is_near(rf, drawn == 1, 0, 1e-6),
+        ]
+
+    return norm, call
+
+
+CASES["weight_regularizers"] = Case(weight_regularizers, train=True, expected=all_true(6))

@@ -12,6 +12,7 @@ from rf_cases import Inputs
 import returnn_tf.frontend as rf
 from returnn_tf.base import UserError
 from returnn_tf.frontend import Dim
+from returnn_tf.frontend.settings import config_flag
 
 
 @pytest.fixture
@@ -93,30 +94,16 @@ def test_state():
 
 
 def test_settings():
-    assert rf.behavior_version() == 30 and rf.dropout_broadcast_default()
+    assert rf.behavior_version() == 38 and rf.dropout_broadcast_default()
     ask = {"default": True, "default_false_for_behavior_version_up_to": 22, "func_name": "conv"}
-    for config, wanted in [({}, False), ({"behavior_version": 23}, True), ({"mask_padding": True}, True)]:
+    unmasked = {"mask_padding": False}
+    for config, wanted in [({}, True), (unmasked, False), (unmasked | {"behavior_version": 23}, True)]:
         with rf.use_config(config):
             assert rf.use_mask_default(**ask) is wanted
     with rf.use_config({"behavior_version": 23, "rf_use_mask_conv": False, "rf_dropout_broadcast": False}):
-        assert (
-            rf.use_mask_default(**ask) is rf.dropout_broadcast_default() is rf.config_flag("rf_use_mask_conv") is False
-        )
+        assert rf.use_mask_default(**ask) is rf.dropout_broadcast_default() is config_flag("rf_use_mask_conv") is False
     with rf.use_config({"behavior_version": 15}), pytest.raises(UserError, match="at least 16"):
         rf.behavior_version()
-
-
-def test_mask_padding_keeps_padding_out_of_an_average():
-    time = Dim(rf.convert_to_tensor(np.int32([3, 5]), dims=[rf.batch_dim]))
-    x = rf.convert_to_tensor(np.float32([[1, 2, 3, 9, 9], [1] * 5]), dims=[rf.batch_dim, time])
-
-    def averaged(x):
-        y, _ = rf.pool1d(x, mode="avg", pool_size=3, strides=1, padding="same", in_spatial_dim=time)
-        return y.copy_masked(0).copy_transpose(x.dims)
-
-    with rf.use_config({"mask_padding": True}):
-        for y in averaged(x), rf.compile(averaged, x)(x):
-            np.testing.assert_allclose(y.raw_tensor, [[1.5, 2, 2.5, 0, 0], [1] * 5], rtol=1e-6)
 
 
 def test_devices_and_dtypes(d):

@@ -57,6 +57,22 @@ def forward_step(*, model, extern_data):
     hypotheses.mark_as_default_output(shape=[batch_dim, beam, dim])
     rf.reduce_sum(values, axis=time).mark_as_output("scores")
 """
+SEARCH = """
+task, search_data, search_output_file_format, allow_random_model_init = "search", dev, "py", True
+
+def forward_step(*, model, extern_data):
+    def step(label, total):
+        total = total + rf.gather(model.weight, indices=rf.set_sparse_dim(label % 3, features), axis=features)
+        return rf.log_softmax(total, axis=labels), total
+
+    start = rf.reduce_mean(model(extern_data["data"]), axis=time)
+    found = rf.beam_search(
+        step, initial_state=start, batch_dims=[batch_dim], vocab_dim=labels, beam_size=2, bos_label=0, eos_label=0,
+        max_seq_len=3,
+    )
+    found.labels.mark_as_default_output()
+    found.scores.mark_as_output("scores")
+"""
 CALLBACK = """
 from returnn.forward_iface import ForwardCallbackIface
 
@@ -156,6 +172,17 @@ def test_search_and_callback(experiment):
         assert n_best[tag][0][0] == pytest.approx(logits.max(1).sum(), abs=1e-5)
 
 
+def test_a_search_is_one_node_also_in_a_dumped_dict(experiment):
+    layers = json.loads(experiment.run(MODEL + SEARCH, "--json", "--search", command=["summary"]).out)["layers"]
+    places = {(layer["class"], layer["loop"]) for layer in layers.values()}
+    assert {("beam_search", None), ("dot", None), ("gather", "inside")} <= places
+
+    Path("dumped.config").write_text(experiment.run(MODEL + SEARCH, "--net-dict", command=["summary"]).out)
+    for name in ("my", "dumped"):
+        assert main([f"{name}.config", "++search_output_file", f"{name}.py"]) == 0
+    assert Path("dumped.py").read_text() == Path("my.py").read_text()
+
+
 def test_the_dumped_dicts_give_the_same_results(experiment):
     experiment.run(MODEL + CONTROL)
     dumped = experiment.run(MODEL + CONTROL, "--net-dict", command=["summary"]).out
@@ -198,8 +225,8 @@ def test_mistakes(experiment, change, message):
 
 
 def test_the_examples_of_the_manual(experiment):
-    page = Path(__file__).parents[2] / "docs" / "rf.md"
-    config, script = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    exec(script, {})
+    page = Path(__file__).parents[2] / "docs/guide/rf.md"
+    config, script, checkpointed = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    exec(f"{script}\n{checkpointed}\nassert Checkpointed(rf.square)(x).raw_tensor[0, 1] == 4", {})
     experiment.run(f"{config}network = None")
     assert set(experiment.weights("model.001")) >= {"weight/param", "bias/param"}

@@ -14,7 +14,21 @@ __all__ = ["build_dict", "build_from_dict"]
 
 
 def build_from_dict(d: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-    """An instance of the "class" ("rf.Linear", "package.module.Name") or, of a function, its partial application."""
+    """Make the module or function that a dict describes.
+
+    Args:
+        d: Its "class" is a name such as "rf.Linear" or "package.module.Name". The other items are keyword arguments.
+        args: Positional arguments for the class.
+        kwargs: Further keyword arguments.
+
+    Returns:
+        An instance of the class. For a function, that function with the arguments bound.
+
+    Example:
+        >>> norm = rf.build_from_dict({"class": "rf.LayerNorm", "eps": 0.01}, rf.Dim(8, name="features"))
+        >>> norm, norm.eps
+        (<LayerNorm>, 0.01)
+    """
     options = dict(d)
     path = options.pop("class", None)
     if not isinstance(path, str) or "." not in path:
@@ -30,6 +44,11 @@ def build_from_dict(d: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def build_dict(cls: Callable[..., Any], **kwargs: Any) -> dict[str, Any]:
-    """The dict from which `build_from_dict` makes `cls(**kwargs)`."""
+    """Describe the call `cls(**kwargs)` as a dict, for `build_from_dict` or for a module's option.
+
+    Example:
+        >>> rf.build_dict(rf.LayerNorm, eps=0.01)
+        {'class': 'rf.LayerNorm', 'eps': 0.01}
+    """
     names = [f"rf.{name}" for name in rf.__all__ if getattr(rf, name) is cls]
     return {"class": names[0] if names else f"{cls.__module__}.{cls.__name__}", **kwargs}

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 import returnn_tf.frontend as rf
 from returnn_tf.base import UserError
-from returnn_tf.frontend.backend import primitive
+from returnn_tf.frontend.backend import primitive, require_one_replica
 from returnn_tf.frontend.tensor import Dims, Tensor, as_dims
 from returnn_tf.tensor import Dim
 
@@ -24,14 +27,52 @@ __all__ = [
 ]
 
 
-def sequence_mask(dims: Dims, *, device: str | None = None) -> Tensor:
-    """True where a position is real along all of `dims`. It lacks those of them that have no padding."""
+def sequence_mask(dims: Dims, *, device: str | None = None, like: Tensor | None = None) -> Tensor:
+    """A bool tensor that is true for real frames and false for padding.
+
+    Args:
+        dims: One dim or several. A position must be real along all of them. The mask lacks those that have no padding.
+        device: Has no effect.
+        like: Has no effect: all tensors are stored with their padding.
+
+    Example:
+        >>> batch = rf.Dim(2, name="batch")
+        >>> time = rf.Dim(rf.convert_to_tensor([3, 1], dims=[batch]), name="time")
+        >>> rf.sequence_mask(time).copy_transpose([batch, time]).raw_tensor.tolist()
+        [[True, True, True], [True, False, False]]
+    """
     padded = [dim for dim in as_dims(dims) if dim.need_masking()] or as_dims(dims)[:1]
     return functools.reduce(lambda a, b: rf.combine_bc(a, "and", b), [dim.get_mask() for dim in padded])
 
 
-def num_elements_of_shape(dims: Dims, *, use_mask: bool = True, device: str | None = None) -> Any:
-    """The number of real positions in the product of `dims`: an int if all are static, or else a tensor."""
+def num_elements_of_shape(
+    dims: Dims,
+    *,
+    use_mask: bool = True,
+    distributed: bool = False,
+    device: str | None = None,
+    source: Tensor | None = None,
+) -> Any:
+    """The number of real positions in the product of `dims`.
+
+    Args:
+        dims: One dim or several.
+        use_mask: If false, the padding counts too.
+        distributed: As for `reduce`.
+        device: Has no effect.
+        source: Has no effect: all tensors are stored with their padding.
+
+    Returns:
+        An int if all dims are static, or else a tensor.
+
+    Example:
+        >>> batch = rf.Dim(2, name="batch")
+        >>> time = rf.Dim(rf.convert_to_tensor([3, 1], dims=[batch]), name="time")
+        >>> rf.num_elements_of_shape([batch, time]).raw_tensor.tolist()
+        4
+    """
+    if distributed:
+        require_one_replica("rf.num_elements_of_shape")
     dims = as_dims(dims)
     padded = [dim for dim in dims if use_mask and dim.need_masking()]
     if not padded:
@@ -43,7 +84,19 @@ def num_elements_of_shape(dims: Dims, *, use_mask: bool = True, device: str | No
 
 
 def masked_fraction_of_shape(dims: Dims, *, inverse: bool = False, device: str | None = None) -> Any:
-    """The share of the positions in `dims` that are real."""
+    """The share of the positions in `dims` that are real and not padding.
+
+    Args:
+        dims: One dim or several.
+        inverse: Give 1 divided by the share.
+        device: Has no effect.
+
+    Example:
+        >>> batch = rf.Dim(2, name="batch")
+        >>> time = rf.Dim(rf.convert_to_tensor([3, 1], dims=[batch]), name="time")
+        >>> print(rf.masked_fraction_of_shape([batch, time]).raw_tensor.round(2))
+        0.67
+    """
     if not any(dim.need_masking() for dim in as_dims(dims)):
         return 1
     real, padded = num_elements_of_shape(dims), num_elements_of_shape(dims, use_mask=False)
@@ -51,13 +104,29 @@ def masked_fraction_of_shape(dims: Dims, *, inverse: bool = False, device: str |
 
 
 def last_frame_position_of_dim(dim: Dim, *, device: str | None = None, allow_scalar_on_cpu: bool = True) -> Any:
-    """The index of each sequence's last frame, or 0 if it has none. An int for a static dim."""
+    """The index of each sequence's last frame along `dim`, or 0 if it has none. For a static dim, an int.
+
+    `device` and `allow_scalar_on_cpu` have no effect.
+
+    Example:
+        >>> batch = rf.Dim(2, name="batch")
+        >>> time = rf.Dim(rf.convert_to_tensor([3, 1], dims=[batch]), name="time")
+        >>> rf.last_frame_position_of_dim(time).raw_tensor.tolist()
+        [2, 0]
+    """
     if dim.size is not None:
         return max(dim.size - 1, 0)
     return set_sparse_dim(rf.maximum(dim.get_size_tensor() - 1, 0), dim)
 
 
 def set_sparse_dim(source: Tensor, sparse_dim: Dim | None) -> Tensor:
+    """The values of `source` as labels of `sparse_dim` or, with None, as plain numbers.
+
+    Example:
+        >>> labels = rf.set_sparse_dim(rf.convert_to_tensor([2, 0]), rf.Dim(3, name="classes"))
+        >>> labels.sparse_dim.dimension
+        3
+    """
     if source.sparse_dim is sparse_dim:
         return source
     result = source.copy()
@@ -66,12 +135,40 @@ def set_sparse_dim(source: Tensor, sparse_dim: Dim | None) -> Tensor:
 
 
 def dim_match_priority_when_needed(dim: Dim, *other_dims: Dim) -> Dim:
-    """`dim` or, if it is among `other_dims`, a stand-in that functions find first when they look for `dim`."""
+    """`dim` or, if it is among `other_dims`, a stand-in that functions find first when they look for `dim`.
+
+    No tensor can have a dim twice. A square weight matrix takes the stand-in as its input axis.
+
+    Example:
+        >>> features = rf.Dim(2, name="features")
+        >>> x = rf.convert_to_tensor([1, 0], dims=[features])
+        >>> inputs = rf.dim_match_priority_when_needed(features, features)
+        >>> weight = rf.convert_to_tensor([[1, 2], [3, 4]], dims=[inputs, features])
+        >>> rf.matmul(x, weight, reduce=features).raw_tensor.tolist()
+        [1, 2]
+    """
     return dim.copy(match_priority=1) if dim in other_dims else dim
 
 
 def replace_dim(source: Tensor, *, in_dim: Dim, out_dim: Dim | None = None) -> tuple[Tensor, Dim]:
-    """The same values along another dim, by default a new one. If it has no lengths yet, it takes those of `in_dim`."""
+    """The same values along another dim of the same size.
+
+    Args:
+        source: The input.
+        in_dim: The dim to replace.
+        out_dim: The dim to put in its place; by default a new one. If it has no lengths yet, it takes those of
+            `in_dim`.
+
+    Returns:
+        The result and `out_dim`.
+
+    Example:
+        >>> time = rf.Dim(2, name="time")
+        >>> x = rf.convert_to_tensor([1, 2], dims=[time])
+        >>> keys, key_time = rf.replace_dim(x, in_dim=time)
+        >>> keys.dims == (key_time,), key_time == time
+        (True, False)
+    """
     in_dim = source.find_dim(in_dim)
     out_dim = out_dim or in_dim.copy(same_as_self=False, description=f"{in_dim.name}:copy")
     if out_dim is in_dim:
@@ -82,15 +179,47 @@ def replace_dim(source: Tensor, *, in_dim: Dim, out_dim: Dim | None = None) -> t
     return following(result, source, in_dim, out_dim), out_dim
 
 
+def with_padding_computed(x: Tensor, dims: Sequence[Dim]) -> Tensor:
+    """`x`, for a call that takes its padding along `dims` for real. The layers that made it then skip no frames."""
+    if not any(dim.need_masking() for dim in dims):
+        return x
+    return primitive("reinterpret_data", x, set_dim_tags={}, reads_padding=True)
+
+
 def replace_dim_v2(
     source: Tensor, *, in_dim: Dim, out_dim: Dim, allow_expand: bool = True, allow_shrink: bool = True
 ) -> Tensor:
-    """The values along `out_dim`: cut off, or padded with zeros."""
+    """The values along a dim of another size: each sequence is cut off, or continued with zeros.
+
+    Args:
+        source: The input.
+        in_dim: The dim to replace.
+        out_dim: The dim to put in its place.
+        allow_expand: If false, it is an error if `out_dim` is wider.
+        allow_shrink: If false, it is an error if `out_dim` is narrower.
+
+    Example:
+        >>> time = rf.Dim(2, name="time")
+        >>> x = rf.convert_to_tensor([1, 2], dims=[time])
+        >>> rf.replace_dim_v2(x, in_dim=time, out_dim=rf.Dim(4, name="longer")).raw_tensor.tolist()
+        [1, 2, 0, 0]
+    """
     for allowed, kind, verb in [(allow_expand, ">=", "expand"), (allow_shrink, "<=", "shrink")]:
         if not allowed:
             fits = rf.compare(in_dim.get_dim_value_tensor(), kind, out_dim.get_dim_value_tensor())
             rf.assert_(fits, f"replace_dim_v2 may not {verb} {in_dim} to {out_dim}.")
-    return source if in_dim is out_dim else cropped(source, in_dim, 0, out_dim)
+    return source if in_dim is out_dim else cropped(with_padding_of(source, in_dim), in_dim, 0, out_dim)
+
+
+def with_padding_of(x: Tensor, axis: Dim, value: float = 0) -> Tensor:
+    """`x` with `value` after each sequence's end. Unlike `copy_masked` it gains no dim: where the lengths depend on
+    one that `x` lacks, as after picking one hypothesis of a beam, the longest of them counts."""
+    if not axis.need_masking():
+        return x
+    sizes = axis.get_size_tensor()
+    sizes = rf.reduce_max(sizes, axis=[dim for dim in sizes.dims if dim not in x.dims])
+    is_real = rf.compare_bc(rf.range_over_dim(axis), "<", sizes)
+    return rf.where(is_real, x, np.dtype(x.dtype).type(value).item()).copy_transpose(x.dims)
 
 
 def cropped(x: Tensor, axis: Dim, start: int, out_dim: Dim, value: float = 0) -> Tensor:

@@ -25,7 +25,31 @@ def lstm(
     in_dim: Dim,
     out_dim: Dim,
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-    """The outputs, and h and c after each sequence's last frame. Weights are [4 * out, in]: in, forget, cell, out."""
+    """An LSTM with given weights, on the native op. The gates are in the order input, forget, cell, output.
+
+    Args:
+        source: The input.
+        state_h: The output before the first frame.
+        state_c: The cell before the first frame.
+        ff_weight: The weights of the input, [4 * out_dim, in_dim].
+        rec_weight: The weights of the last output, [4 * out_dim, out_dim].
+        bias: [4 * out_dim], or None.
+        spatial_dim: The dim to run along, or `single_step_dim`.
+        in_dim: The input features.
+        out_dim: The units.
+
+    Returns:
+        The outputs, and (h, c) after each sequence's last frame.
+
+    Example:
+        >>> time, inputs = rf.Dim(3, name="time"), rf.Dim(2, name="inputs")
+        >>> units, gates = rf.Dim(1, name="units"), rf.Dim(4, name="gates")
+        >>> weights = {"ff_weight": rf.zeros([gates, inputs]), "rec_weight": rf.zeros([gates, units]), "bias": None}
+        >>> given = {"state_h": rf.zeros([units]), "state_c": rf.ones([units]), **weights}
+        >>> y, (h, c) = rf.lstm(rf.ones([time, inputs]), spatial_dim=time, in_dim=inputs, out_dim=units, **given)
+        >>> c.raw_tensor.tolist()  # The forget gate is half open in each of the three frames.
+        [0.125]
+    """
     gates = ff_weight.dims[0]
     shapes = ff_weight.batch_shape, rec_weight.batch_shape
     if shapes != ((4 * out_dim.dimension, in_dim.size), (4 * out_dim.dimension, out_dim.size)):

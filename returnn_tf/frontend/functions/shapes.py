@@ -10,9 +10,10 @@ from collections.abc import Sequence
 import returnn_tf.frontend as rf
 from returnn_tf.base import UserError
 from returnn_tf.frontend import lengths
-from returnn_tf.frontend.backend import current, primitive
+from returnn_tf.frontend.backend import current, primitive, primitive_with_parts
 from returnn_tf.frontend.functions.arithmetic import promoted
-from returnn_tf.frontend.functions.dims import cropped, following
+from returnn_tf.frontend.functions.dims import cropped, following, with_padding_computed, with_padding_of
+from returnn_tf.frontend.settings import masks_padding
 from returnn_tf.frontend.tensor import Tensor, as_dims
 from returnn_tf.tensor import Dim
 
@@ -33,11 +34,23 @@ __all__ = [
 
 
 def expand_dim(source: Tensor, dim: Dim) -> Tensor:
-    """`source` repeated along the new axis `dim`."""
+    """`source` repeated along the new axis `dim`.
+
+    Example:
+        >>> rf.expand_dim(rf.convert_to_tensor(7), rf.Dim(2, name="beam")).raw_tensor.tolist()
+        [7, 7]
+    """
     return primitive("expand_dims", source, dim=dim)
 
 
 def expand_dims(source: Tensor, dims: Sequence[Dim]) -> Tensor:
+    """`source` repeated along each of the new axes `dims`.
+
+    Example:
+        >>> batch, beam = rf.Dim(2, name="batch"), rf.Dim(3, name="beam")
+        >>> rf.expand_dims(rf.convert_to_tensor(7), [batch, beam]).dims_set == {batch, beam}
+        True
+    """
     return functools.reduce(expand_dim, dims, source)
 
 
@@ -52,11 +65,31 @@ def laid_out(x: Tensor, dims: Sequence[Dim]) -> Tensor:
 
 
 def squeeze(source: Tensor, axis: Dim) -> Tensor:
+    """`source` without the dim `axis`, whose size is 1.
+
+    Example:
+        >>> channel = rf.Dim(1, name="channel")
+        >>> x = rf.convert_to_tensor([7], dims=[channel])
+        >>> rf.squeeze(x, channel).raw_tensor.tolist()
+        7
+    """
     return reshape(source, [axis], [])
 
 
 def reshape(source: Tensor, in_dims: Sequence[Dim], out_dims: Sequence[Dim]) -> Tensor:
-    """`in_dims`, flattened in this order with their padding, as `out_dims`."""
+    """The values of `source` along `in_dims`, flattened in this order with their padding, laid out as `out_dims`.
+
+    Example:
+        >>> features = rf.Dim(4, name="features")
+        >>> x = rf.convert_to_tensor([1, 2, 3, 4], dims=[features])
+        >>> rf.reshape(x, [features], [rf.Dim(2, name="rows"), rf.Dim(2, name="columns")]).raw_tensor.tolist()
+        [[1, 2], [3, 4]]
+    """
+    return reshaped(with_padding_computed(source, as_dims(in_dims)), in_dims, out_dims)
+
+
+def reshaped(source: Tensor, in_dims: Sequence[Dim], out_dims: Sequence[Dim]) -> Tensor:
+    """`reshape`, for a caller that keeps track of the padding."""
     in_dims, out_dims = [source.find_dim(dim) for dim in as_dims(in_dims)], as_dims(out_dims)
     sizes = [[dim.dimension for dim in dims] for dims in (in_dims, out_dims)]
     if None not in sizes[0] + sizes[1] and math.prod(sizes[0]) != math.prod(sizes[1]):
@@ -72,7 +105,7 @@ def flattened(x: Tensor, dims: Sequence[Dim], out_dim: Dim | None = None) -> tup
     if len(dims) == 1 and out_dim is None:
         return x, dims[0]
     out_dim = out_dim or Dim(rf.num_elements_of_shape(dims, use_mask=False), name="*".join(dim.name for dim in dims))
-    return reshape(x, dims, [out_dim]), out_dim
+    return reshaped(x, dims, [out_dim]), out_dim
 
 
 def _lengths_depend_on_each_other(dims: Sequence[Dim]) -> bool:
@@ -80,12 +113,27 @@ def _lengths_depend_on_each_other(dims: Sequence[Dim]) -> bool:
 
 
 def merge_dims(source: Tensor, *, dims: Sequence[Dim], out_dim: Dim | None = None) -> tuple[Tensor, Dim]:
-    """One axis for `dims`, with each sequence's real frames first. Batch and time merge with their padding."""
+    """Flatten several dims into one, with each sequence's real frames first. Batch and time merge with their padding.
+
+    Args:
+        source: The input.
+        dims: The dims to merge. The last varies fastest.
+        out_dim: The merged dim, if it exists already.
+
+    Returns:
+        The result and the merged dim.
+
+    Example:
+        >>> x = rf.convert_to_tensor([[1, 2], [3, 4]])
+        >>> flat, _ = rf.merge_dims(x, dims=x.dims)
+        >>> flat.raw_tensor.tolist()
+        [1, 2, 3, 4]
+    """
     dims = as_dims(dims)
     if len(dims) == 1:
         return rf.replace_dim(source, in_dim=dims[0], out_dim=out_dim or dims[0])
     if not dims or _lengths_depend_on_each_other(dims):
-        result, merged = flattened(source, dims)
+        result, merged = flattened(with_padding_computed(source, dims), dims)
     elif any(dim.need_masking() for dim in dims[1:]):
         flat, flat_dim = flattened(source, dims)
         merged = functools.reduce(operator.mul, dims)
@@ -101,6 +149,14 @@ def merge_dims(source: Tensor, *, dims: Sequence[Dim], out_dim: Dim | None = Non
     return rf.replace_dim(result, in_dim=merged, out_dim=out_dim or merged)
 
 
+def filled_outside(x: Tensor, is_inside: Tensor, value: float) -> Tensor:
+    """`x` in its own layout and dtype, with `value` wherever `is_inside` is false."""
+    fill = rf.convert_to_tensor("") if x.dtype == "string" else rf.constant(value, dims=[], dtype=x.dtype)
+    result = rf.where(is_inside, x, fill).copy_transpose(x.dims)
+    result.sparse_dim, result.feature_dim = x.sparse_dim, x.marked_feature_dim
+    return result
+
+
 def split_dims(
     source: Tensor,
     *,
@@ -109,7 +165,22 @@ def split_dims(
     pad_to_multiples: bool | None = None,
     pad_value: float | None = None,
 ) -> Tensor:
-    """The inverse of `merge_dims`. A dim without lengths takes the rest, after `axis` is padded to fit."""
+    """Split one dim into several: the inverse of `merge_dims`.
+
+    Args:
+        source: The input.
+        axis: The dim to split.
+        dims: The new dims. The last varies fastest. One may have no lengths yet, and then takes the rest.
+        pad_to_multiples: Pad `axis` so that it fits. That is the default if a dim takes the rest.
+        pad_value: What to pad with; by default 0.
+
+    Example:
+        >>> features = rf.Dim(4, name="features")
+        >>> x = rf.convert_to_tensor([1, 2, 3, 4], dims=[features])
+        >>> heads, width = rf.Dim(2, name="heads"), rf.Dim(2, name="width")
+        >>> rf.split_dims(x, axis=features, dims=[heads, width]).raw_tensor.tolist()
+        [[1, 2], [3, 4]]
+    """
     dims = as_dims(dims)
     for dim in dims:
         if dim.size is None and (dim in lengths.inferred or not current().knows(dim)):
@@ -121,19 +192,40 @@ def split_dims(
         position = rf.convert_to_tensor(0)
         for dim in dims:
             position = rf.combine_bc(rf.combine_bc(position, "*", dim.get_size_tensor()), "+", rf.range_over_dim(dim))
-        return rf.gather(source, indices=position, axis=axis, clip_to_valid=True)
+        frames = rf.gather(source, indices=position, axis=axis, clip_to_valid=True)
+        if not (pad_to_multiples or masks_padding()):
+            return frames
+        is_inside = rf.compare_bc(position, "<", axis.get_size_tensor())
+        return filled_outside(frames, is_inside, pad_value or 0)
     if pad_to_multiples or axis.need_masking():
-        source = source.copy_masked(pad_value or 0, dims=[axis]) if pad_to_multiples else source
+        if pad_to_multiples or masks_padding():
+            source = with_padding_of(source, axis, pad_value or 0)
         room = Dim(rf.num_elements_of_shape(dims, use_mask=False), name=f"{axis.name}:padded")
         source, axis = cropped(source, axis, 0, room, pad_value or 0), room
-    return reshape(source, [axis], dims)
+    return reshaped(source, [axis], dims)
 
 
 def split(source: Tensor, *, axis: Dim, out_dims: Sequence[Dim]) -> tuple[Tensor, ...]:
-    """The inverse of `concat`."""
+    """Cut `source` along `axis` into consecutive parts, one for each of `out_dims`: the inverse of `concat`.
+
+    Example:
+        >>> features = rf.Dim(3, name="features")
+        >>> x = rf.convert_to_tensor([1, 2, 3], dims=[features])
+        >>> parts = rf.split(x, axis=features, out_dims=[rf.Dim(1, name="first"), rf.Dim(2, name="rest")])
+        >>> [part.raw_tensor.tolist() for part in parts]
+        [[1], [2, 3]]
+    """
     sizes = [dim.dimension for dim in out_dims]
     if None not in [axis.size, *sizes] and sum(sizes) != axis.size:
         raise UserError(f"{axis} cannot be split into {list(out_dims)}.")
+    if len(out_dims) > 1 and None not in [axis.size, *sizes]:  # One op, whose gradient fills no tensor with zeros.
+        source.find_dim(axis)
+        names = [str(index) for index in range(len(out_dims))]
+        _, *parts = primitive_with_parts("split", names, source, axis=axis, out_dims=list(out_dims))
+        for part, dim in zip(parts, out_dims, strict=True):
+            part.sparse_dim = source.sparse_dim
+            part.feature_dim = dim if source.marked_feature_dim is axis else source.marked_feature_dim
+        return tuple(parts)
     parts, start = [], 0
     for dim in out_dims:
         parts.append(rf.slice(source, axis=axis, start=start, size=dim)[0])
@@ -147,9 +239,22 @@ def concat(
     out_dim: Dim | None = None,
     handle_dynamic_dims: bool | None = None,
 ) -> tuple[Tensor, Dim]:
-    """Join pairs of a tensor and its axis. Each part follows the real frames before it.
+    """Join tensors along one axis. Each part follows the real frames before it.
 
-    With `handle_dynamic_dims=False` it follows their padding instead, which then counts as real.
+    Args:
+        sources: Pairs of a tensor and the dim to join it along.
+        allow_broadcast: Allow that the tensors differ in their other dims.
+        out_dim: The joined dim, if it exists already.
+        handle_dynamic_dims: If false, each part follows the padding before it, which then counts as real.
+
+    Returns:
+        The result and the joined dim.
+
+    Example:
+        >>> a, b = rf.convert_to_tensor([1, 2]), rf.convert_to_tensor([3])
+        >>> joined, _ = rf.concat((a, a.dims[0]), (b, b.dims[0]))
+        >>> joined.raw_tensor.tolist()
+        [1, 2, 3]
     """
     tensors, axes = promoted(*(x for x, _ in sources)), [x.find_dim(axis) for x, axis in sources]
     others = list(dict.fromkeys(dim for x, axis in zip(tensors, axes, strict=True) for dim in x.remaining_dims(axis)))
@@ -160,6 +265,8 @@ def concat(
     joined = functools.reduce(operator.add, [*parts, axes[-1]])
     if out_dim and out_dim.size is not None and out_dim.size == joined.size:
         joined = out_dim
+    if has_gaps and handle_dynamic_dims is False:
+        tensors[0] = with_padding_computed(tensors[0], axes[:-1])
     result = primitive("join", *(having(x, others) for x in tensors), axes=axes, new_dim=joined)
     result = following(result, tensors[0], axes[0], joined)
     if has_gaps and handle_dynamic_dims is not False:
@@ -179,6 +286,12 @@ def _without_gaps(x: Tensor, joined: Dim, parts: Sequence[Dim]) -> tuple[Tensor,
 
 
 def concat_features(*sources: Tensor, allow_broadcast: bool = False) -> Tensor:
+    """Join `sources` along their feature dims. With `allow_broadcast` they may differ in their other dims.
+
+    Example:
+        >>> rf.concat_features(rf.convert_to_tensor([1, 2]), rf.convert_to_tensor([3])).raw_tensor.tolist()
+        [1, 2, 3]
+    """
     result, dim = concat(*((x, x.feature_dim) for x in sources), allow_broadcast=allow_broadcast)
     result.feature_dim = dim
     return result
@@ -187,7 +300,24 @@ def concat_features(*sources: Tensor, allow_broadcast: bool = False) -> Tensor:
 def cum_concat_step(
     source: Tensor, *, prev_accum: Tensor, axis: Dim, out_spatial_dim: Dim | None = None
 ) -> tuple[Tensor, Dim]:
-    """`prev_accum` with the frame `source` after each sequence's last one."""
+    """Append one frame to each sequence, as a decoder does in each step.
+
+    Args:
+        source: The new frame.
+        prev_accum: The frames so far.
+        axis: Their dim.
+        out_spatial_dim: The longer dim, if it exists already.
+
+    Returns:
+        The frames and their dim.
+
+    Example:
+        >>> time = rf.Dim(2, name="time")
+        >>> labels = rf.convert_to_tensor([1, 2], dims=[time])
+        >>> labels, time = rf.cum_concat_step(rf.convert_to_tensor(3), prev_accum=labels, axis=time)
+        >>> labels.raw_tensor.tolist()
+        [1, 2, 3]
+    """
     one = Dim(1, name="step")
     parts = (prev_accum, axis), (expand_dim(source, one), one)
     result, dim = concat(*parts, allow_broadcast=True, handle_dynamic_dims=False)
@@ -205,6 +335,16 @@ def _named_like(dim: Dim, other: Dim) -> Dim:
 
 
 def stack(sources: Sequence[Tensor], *, out_dim: Dim | None = None) -> tuple[Tensor, Dim]:
+    """Stack `sources`, which have the same dims, along a new axis.
+
+    Returns:
+        The result and the new dim, which is `out_dim` if that is given.
+
+    Example:
+        >>> stacked, _ = rf.stack([rf.convert_to_tensor(1), rf.convert_to_tensor(2)])
+        >>> stacked.raw_tensor.tolist()
+        [1, 2]
+    """
     one = Dim(1, name="item")
     out_dim = out_dim or Dim(len(sources), name="stack")
     if not sources or out_dim.size not in (None, len(sources)):
@@ -214,6 +354,14 @@ def stack(sources: Sequence[Tensor], *, out_dim: Dim | None = None) -> tuple[Ten
 
 
 def unstack(source: Tensor, *, axis: Dim) -> tuple[Tensor, ...]:
+    """The slices of `source` along the static dim `axis`: the inverse of `stack`.
+
+    Example:
+        >>> pair = rf.Dim(2, name="pair")
+        >>> x = rf.convert_to_tensor([1, 2], dims=[pair])
+        >>> [item.raw_tensor.tolist() for item in rf.unstack(x, axis=pair)]
+        [1, 2]
+    """
     if axis.size is None:
         raise UserError(f"only a static dim can be unstacked, not {axis}.")
     return tuple(rf.gather(source, indices=index, axis=axis) for index in range(axis.size))

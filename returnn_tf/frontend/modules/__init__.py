@@ -1,20 +1,22 @@
-"""rf's ready-made modules. They use only its public functions, so they run on both back ends."""
+"""rf's ready-made modules. They run on both back ends."""
 
 # ruff: noqa: F403
 import inspect
 
 from returnn_tf.frontend.modules.attention import *
-from returnn_tf.frontend.modules.carrying import *
 from returnn_tf.frontend.modules.conformer import *
 from returnn_tf.frontend.modules.containers import *
 from returnn_tf.frontend.modules.convolution import *
+from returnn_tf.frontend.modules.e_branchformer import *
 from returnn_tf.frontend.modules.feed_forward import *
 from returnn_tf.frontend.modules.interfaces import *
+from returnn_tf.frontend.modules.kept_state import *
 from returnn_tf.frontend.modules.linear import *
 from returnn_tf.frontend.modules.lstm import *
 from returnn_tf.frontend.modules.normalization import *
 from returnn_tf.frontend.modules.positional_attention import *
 from returnn_tf.frontend.modules.positions import *
+from returnn_tf.frontend.modules.schedules import *
 from returnn_tf.frontend.modules.search import *
 from returnn_tf.frontend.modules.transformer import *
 from returnn_tf.frontend.modules.transformer_layers import *

@@ -13,7 +13,7 @@ from returnn_tf.base.errors import UserError
 from returnn_tf.frontend.modules.containers import ModuleList, Sequential
 from returnn_tf.frontend.modules.convolution import Conv1d, Conv2d
 from returnn_tf.frontend.modules.feed_forward import FeedForward
-from returnn_tf.frontend.modules.interfaces import ISeqDownsamplingEncoder
+from returnn_tf.frontend.modules.interfaces import ISeqDownsamplingEncoder, ISeqFramewiseEncoder
 from returnn_tf.frontend.modules.linear import Linear
 from returnn_tf.frontend.modules.normalization import BatchNorm, LayerNorm
 from returnn_tf.frontend.modules.parts import (
@@ -30,12 +30,15 @@ from returnn_tf.frontend.modules.parts import (
     static_size,
 )
 from returnn_tf.frontend.modules.positional_attention import RelPosSelfAttention
+from returnn_tf.frontend.settings import current_settings
 
 __all__ = [
     "ConformerConvBlock",
     "ConformerConvSubsample",
     "ConformerEncoder",
     "ConformerEncoderLayer",
+    "ConformerEncoderV2",
+    "ConformerFrontend",
     "ConformerPositionwiseFeedForward",
 ]
 
@@ -43,7 +46,26 @@ _Size = int | tuple[int, int]
 
 
 class ConformerConvSubsample(ISeqDownsamplingEncoder):
-    """Convolutions over time and features, each with `activation` and, while `pool_sizes` last, max pooling."""
+    """A Conformer's front end: 2D convolutions over time and features, with max pooling.
+
+    Its `out_dim` is the remaining features times the last channels.
+
+    Args:
+        in_dim: The input features.
+        out_dims: The channels of each convolution.
+        filter_sizes: The size of each filter, as one number or as (time, features).
+        strides: The strides of each convolution; by default 1.
+        pool_sizes: The (time, features) of the max pooling after the first convolutions, as far as the list lasts.
+        activation: Follows each convolution.
+        padding: Of the convolutions: "same" or "valid".
+
+    Example:
+        >>> time, mels = rf.Dim(20, name="time"), rf.Dim(8, name="mels")
+        >>> front = rf.ConformerConvSubsample(mels, out_dims=[4, 4], filter_sizes=[3, 3], strides=[2, 2])
+        >>> y, out_time = front(rf.ones([time, mels]), in_spatial_dim=time)
+        >>> out_time.dimension, front.out_dim.dimension
+        (5, 8)
+    """
 
     def __init__(
         self,
@@ -74,6 +96,7 @@ class ConformerConvSubsample(ISeqDownsamplingEncoder):
         return self._reduced(in_spatial_dim, axis=0)
 
     def __call__(self, source: rf.Tensor, *, in_spatial_dim: rf.Dim) -> tuple[rf.Tensor, rf.Dim]:
+        """Subsample `source` along `in_spatial_dim`. Returns the result and its time dim."""
         require_dim(self, source, self.in_dim)
         x, dims = rf.expand_dim(source, dim=self.conv_layers[0].in_dim), [in_spatial_dim, self.in_dim]
         for conv, pool_size in self._stages():
@@ -103,14 +126,34 @@ class ConformerConvSubsample(ISeqDownsamplingEncoder):
 
 
 class ConformerPositionwiseFeedForward(FeedForward):
-    """`FeedForward` whose activation is by default swish."""
+    """A Conformer's feed-forward block, with swish as the default activation.
+
+    It takes the arguments of `FeedForward`.
+
+    Example:
+        >>> model = rf.Dim(8, name="model")
+        >>> rf.ConformerPositionwiseFeedForward(model, ff_dim=16)(rf.ones([model])).batch_shape
+        (8,)
+    """
 
     def __init__(self, out_dim: rf.Dim, *, activation: Part | None = None, **options: Any) -> None:
         super().__init__(out_dim, activation=activation or rf.swish, **options)
 
 
 class ConformerConvBlock(rf.Module):
-    """A gated linear unit, a depthwise convolution, `norm`, swish and a linear map."""
+    """A Conformer's convolution block: a gated linear unit, a depthwise convolution, a norm, swish and a linear map.
+
+    Args:
+        out_dim: The features of the input and of the output.
+        kernel_size: The frames that the convolution spans.
+        norm: The module or function that follows the convolution.
+
+    Example:
+        >>> time, model = rf.Dim(5, name="time"), rf.Dim(8, name="model")
+        >>> block = rf.ConformerConvBlock(model, kernel_size=3, norm=rf.LayerNorm(model))
+        >>> block(rf.ones([time, model]), spatial_dim=time).dims_set == {time, model}
+        True
+    """
 
     def __init__(self, out_dim: rf.Dim, *, kernel_size: int, norm: Callable[..., rf.Tensor]) -> None:
         super().__init__()
@@ -120,15 +163,39 @@ class ConformerConvBlock(rf.Module):
         self.positionwise_conv2 = Linear(out_dim, out_dim)
 
     def __call__(self, inp: rf.Tensor, *, spatial_dim: rf.Dim) -> rf.Tensor:
-        values, gates = rf.split(self.positionwise_conv1(inp), axis=2 * self.out_dim, out_dims=[self.out_dim] * 2)
-        filtered, _ = self.depthwise_conv(values * rf.sigmoid(gates), in_spatial_dim=spatial_dim)
+        gated, _ = rf.gating(self.positionwise_conv1(inp), axis=2 * self.out_dim, out_dim=self.out_dim)
+        filtered, _ = self.depthwise_conv(gated, in_spatial_dim=spatial_dim)
         over_time = "spatial_dim" in inspect.signature(self.norm).parameters
         normalized = self.norm(filtered, spatial_dim=spatial_dim) if over_time else self.norm(filtered)
         return self.positionwise_conv2(rf.swish(normalized))
 
 
 class ConformerEncoderLayer(Block):
-    """Half a feed-forward step, self-attention, convolution, the other half, and a norm."""
+    """One Conformer block: half a feed-forward step, self-attention, convolution, the other half, and a norm.
+
+    An option that names a part takes a class, a dict from `build_dict`, or a module.
+
+    Args:
+        out_dim: The features of the input and of the output.
+        ff: The feed-forward part; by default `ConformerPositionwiseFeedForward`.
+        ff_dim: Its hidden units.
+        ff_activation: Its activation.
+        dropout: The dropout rate in the feed-forward parts and after each part.
+        conv_kernel_size: The frames that the convolution spans.
+        conv_norm: The norm after the convolution; by default `BatchNorm`.
+        conv_norm_opts: Further arguments for it.
+        num_heads: The attention heads.
+        self_att: The attention; by default `RelPosSelfAttention`.
+        self_att_opts: Further arguments for it.
+        att_dropout: The dropout rate of the attention weights.
+        norm: The norm before each part and at the end.
+
+    Example:
+        >>> time, model = rf.Dim(5, name="time"), rf.Dim(8, name="model")
+        >>> layer = rf.ConformerEncoderLayer(model, num_heads=2, conv_kernel_size=3)
+        >>> layer(rf.ones([time, model]), spatial_dim=time).dims_set == {time, model}
+        True
+    """
 
     def __init__(
         self,
@@ -165,15 +232,36 @@ class ConformerEncoderLayer(Block):
         self.final_layer_norm = build_own("norm", norm, out_dim)
 
     def __call__(self, inp: rf.Tensor, *, spatial_dim: rf.Dim) -> rf.Tensor:
-        x = inp + 0.5 * self._drop(self.ffn1(self.ffn1_layer_norm(inp)))
-        x = x + self._drop(self.self_att(self.self_att_layer_norm(x), axis=spatial_dim))
-        x = x + self._drop(self.conv_block(self.conv_layer_norm(x), spatial_dim=spatial_dim))
-        x = x + 0.5 * self._drop(self.ffn2(self.ffn2_layer_norm(x)))
+        x = self._add_branch(inp, self.ffn1(self.ffn1_layer_norm(inp)), scale=0.5)
+        x = self._add_branch(x, self.self_att(self.self_att_layer_norm(x), axis=spatial_dim))
+        x = self._add_branch(x, self.conv_block(self.conv_layer_norm(x), spatial_dim=spatial_dim))
+        x = self._add_branch(x, self.ffn2(self.ffn2_layer_norm(x)), scale=0.5)
         return self.final_layer_norm(x)
 
 
 class ConformerEncoder(Block, ISeqDownsamplingEncoder):
-    """`input_layer`, a projection to `out_dim`, and copies of `encoder_layer`. A call also gives the new time dim."""
+    """The Conformer (Gulati et al., 2020): a front end, a projection to `out_dim`, and a stack of blocks.
+
+    Args:
+        in_dim: The input features.
+        out_dim: The features of the blocks.
+        num_layers: The number of blocks.
+        input_layer: The front end, such as a `ConformerConvSubsample`, or None.
+        input_embedding_scale: The factor of the projected input; by default 1, or with `pos_enc` the root of `out_dim`.
+        pos_enc: An absolute positional encoding to add; by default none.
+        input_dropout: The dropout rate before the first block.
+        encoder_layer: The block; by default `ConformerEncoderLayer`. Each layer gets its own copy.
+        encoder_layer_opts: Further arguments for it.
+        ff_dim, ff_activation, dropout, conv_kernel_size, conv_norm, num_heads, att_dropout: Passed on to the block.
+        sequential: The container of the blocks.
+
+    Example:
+        >>> time, mels, model = rf.Dim(5, name="time"), rf.Dim(4, name="mels"), rf.Dim(8, name="model")
+        >>> encoder = rf.ConformerEncoder(mels, model, num_layers=2, input_layer=None, num_heads=2)
+        >>> y, out_time = encoder(rf.ones([time, mels]), in_spatial_dim=time)
+        >>> y.dims_set == {out_time, model}
+        True
+    """
 
     def __init__(
         self,
@@ -205,16 +293,25 @@ class ConformerEncoder(Block, ISeqDownsamplingEncoder):
         self.pos_enc = build_pos_enc(pos_enc, width)
         default_scale = 1.0 if pos_enc is None else math.sqrt(static_size(width, "out_dim"))
         self.input_embedding_scale = default_scale if input_embedding_scale is None else input_embedding_scale
-        options = given(out_dim=width, dropout=dropout, num_heads=num_heads, att_dropout=att_dropout)
-        options |= given(
-            ff_dim=ff_dim, ff_activation=ff_activation, conv_kernel_size=conv_kernel_size, conv_norm=conv_norm
-        )
-        layer = build("encoder_layer", encoder_layer or ConformerEncoderLayer, overrides=encoder_layer_opts, **options)
-        self.layers = sequential(copy.deepcopy(layer) for _ in range(num_layers))
+        self.layers = ConformerEncoderV2(
+            width,
+            num_layers=num_layers,
+            ff_dim=ff_dim,
+            ff_activation=ff_activation,
+            dropout=dropout,
+            conv_kernel_size=conv_kernel_size,
+            conv_norm=conv_norm,
+            num_heads=num_heads,
+            att_dropout=att_dropout,
+            encoder_layer=encoder_layer,
+            encoder_layer_opts=encoder_layer_opts,
+            sequential=sequential,
+        ).layers
 
     def __call__(
         self, source: rf.Tensor, *, in_spatial_dim: rf.Dim, collected_outputs: dict[str, rf.Tensor] | None = None
     ) -> tuple[rf.Tensor, rf.Dim]:
+        """Encode `source`, and return the result and its time dim. `collected_outputs` takes each block's output."""
         x, time = source, in_spatial_dim
         # An input may come in further up, such as text embeddings that need no subsampling.
         if self.input_layer is not None and self.input_layer.in_dim in x.dims:
@@ -231,7 +328,85 @@ class ConformerEncoder(Block, ISeqDownsamplingEncoder):
         return self.layers(x, spatial_dim=time, collected_outputs=collected_outputs), time
 
 
+class ConformerFrontend(Block, ISeqDownsamplingEncoder):
+    """What comes before the blocks of a `ConformerEncoderV2`. The arguments are those of `ConformerEncoder`.
+
+    The result of `input_layer` is always projected to `out_dim`. Without that layer, the input is not.
+
+    Example:
+        >>> time, mels, model = rf.Dim(6, name="time"), rf.Dim(4, name="mels"), rf.Dim(8, name="model")
+        >>> subsample = rf.ConformerConvSubsample(mels, out_dims=[2], filter_sizes=[3], strides=[2])
+        >>> y, _ = rf.ConformerFrontend(mels, model, input_layer=subsample)(rf.ones([time, mels]), in_spatial_dim=time)
+        >>> y.batch_shape
+        (3, 8)
+    """
+
+    def __init__(
+        self,
+        in_dim: rf.Dim,
+        out_dim: rf.Dim | int = MODEL_DIM,
+        *,
+        input_layer: Part | None,
+        input_embedding_scale: float = 1.0,
+        input_dropout: float = 0.1,
+    ) -> None:
+        super().__init__(as_dim(out_dim, "out_dim"), input_dropout)
+        self.in_dim, self.input_embedding_scale, self.input_dropout = in_dim, input_embedding_scale, input_dropout
+        self.input_layer = layer = None if input_layer is None else build("input_layer", input_layer, in_dim)
+        self.input_projection = None if layer is None else Linear(layer.out_dim, self.out_dim, with_bias=False)
+
+    def __call__(self, source: rf.Tensor, *, in_spatial_dim: rf.Dim) -> tuple[rf.Tensor, rf.Dim]:
+        """The input of the blocks, and its time dim."""
+        x, time = source, in_spatial_dim
+        if self.input_layer is not None:
+            x, time = self.input_layer(x, in_spatial_dim=time)
+        if self.input_projection is not None:
+            x = self.input_projection(x)
+        x = x if self.input_embedding_scale == 1 else x * self.input_embedding_scale
+        return self._drop(x, rate=self.input_dropout), time
+
+
+class ConformerEncoderV2(Block, ISeqFramewiseEncoder):
+    """The blocks of a Conformer, without a front end. The arguments are those of `ConformerEncoder`.
+
+    Example:
+        >>> time, model = rf.Dim(5, name="time"), rf.Dim(8, name="model")
+        >>> rf.ConformerEncoderV2(model, num_layers=2, num_heads=2)(rf.ones([time, model]), spatial_dim=time).dims
+        (time=5, model=8)
+    """
+
+    def __init__(
+        self,
+        out_dim: rf.Dim | int = MODEL_DIM,
+        *,
+        num_layers: int,
+        ff_dim: rf.Dim | int | None = None,
+        ff_activation: Part | None = None,
+        dropout: float = 0.1,
+        conv_kernel_size: int | None = None,
+        conv_norm: Part | None = None,
+        num_heads: int = 4,
+        att_dropout: float = 0.1,
+        encoder_layer: Part | None = None,
+        encoder_layer_opts: Mapping[str, Any] | None = None,
+        sequential: Callable[..., Any] = Sequential,
+    ) -> None:
+        super().__init__(as_dim(out_dim, "out_dim"), dropout)
+        options = given(out_dim=self.out_dim, dropout=dropout, num_heads=num_heads, att_dropout=att_dropout)
+        options |= given(
+            ff_dim=ff_dim, ff_activation=ff_activation, conv_kernel_size=conv_kernel_size, conv_norm=conv_norm
+        )
+        layer = build("encoder_layer", encoder_layer or ConformerEncoderLayer, overrides=encoder_layer_opts, **options)
+        self.layers = sequential(copy.deepcopy(layer) for _ in range(num_layers))
+
+    def __call__(
+        self, x: rf.Tensor, *, spatial_dim: rf.Dim, collected_outputs: dict[str, rf.Tensor] | None = None
+    ) -> rf.Tensor:
+        """Encode `x`. `collected_outputs` takes each block's output."""
+        return self.layers(x, spatial_dim=spatial_dim, collected_outputs=collected_outputs)
+
+
 def _batch_norm_masking() -> bool | None:
     """`use_mask` for the convolution block. None leaves it to `BatchNorm`."""
-    choice = rf.config_flag("rf_conformer_conv_norm_use_mask", None)
+    choice = current_settings().rf_conformer_conv_norm_use_mask
     return False if choice is None and rf.behavior_version() < 29 else choice

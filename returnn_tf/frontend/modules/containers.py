@@ -27,12 +27,15 @@ class _List(rf.Module, Generic[T]):
             self._fill(_unnamed(given if isinstance(given, Iterable) else entries))
 
     def items(self) -> list[tuple[str, T]]:
+        """The entries with their names."""
         return [(name, entry) for name, entry in vars(self).items() if isinstance(entry, self._entry_type)]  # type: ignore[misc]
 
     def append(self, entry: Any) -> _List[T]:
+        """Add `entry` at the end."""
         return self.extend([entry])
 
     def extend(self, entries: Iterable[Any]) -> _List[T]:
+        """Add `entries` at the end."""
         self._fill([*self.items(), *_unnamed(entries)])
         return self
 
@@ -80,21 +83,42 @@ class _List(rf.Module, Generic[T]):
 
 
 class ParameterList(_List[rf.Parameter]):
-    """Parameters, given one by one, as an iterable or as a dict."""
+    """A list of parameters. The `entries` are given one by one, as an iterable or as a dict.
+
+    Example:
+        >>> scales = rf.ParameterList(rf.Parameter([], initial=1.0) for _ in range(2))
+        >>> [name for name, _ in scales.named_parameters()]
+        ['0', '1']
+    """
 
     _entry_type = rf.Parameter
 
 
 class ModuleList(_List[T]):
-    """Modules and functions, given one by one, as an iterable or as a dict."""
+    """A list of modules or functions. The `entries` are given one by one, as an iterable or as a dict.
+
+    An entry's position, or its key, is its name in the checkpoint.
+
+    Example:
+        >>> features = rf.Dim(4, name="features")
+        >>> norms = rf.ModuleList(rf.RMSNorm(features) for _ in range(2))
+        >>> [name for name, _ in norms.named_parameters()]
+        ['0.scale', '1.scale']
+    """
 
     _entry_type = rf.Module
 
 
 class Sequential(ModuleList[Any]):
-    """Calls its modules in turn, each on the result of the one before and with the same keyword arguments."""
+    """A `ModuleList` that calls its `entries` in turn, each on the result of the one before.
+
+    Example:
+        >>> rf.Sequential(rf.relu, rf.square)(rf.convert_to_tensor([-2, 3])).raw_tensor.tolist()
+        [0, 9]
+    """
 
     def __call__(self, inp: Any, *, collected_outputs: dict[str, Any] | None = None, **kwargs: Any) -> Any:
+        """Pass `inp` through the modules. Each gets the `kwargs`, and `collected_outputs` takes each result by name."""
         results = {} if collected_outputs is None else collected_outputs
         for name, module in self.items():
             inp = results[name] = module(inp, **kwargs)
@@ -102,7 +126,12 @@ class Sequential(ModuleList[Any]):
 
 
 def sequential(source: rf.Tensor, *modules: Callable[[rf.Tensor], rf.Tensor]) -> rf.Tensor:
-    """`source` passed through `modules` in turn."""
+    """`source` passed through `modules` in turn.
+
+    Example:
+        >>> rf.sequential(rf.convert_to_tensor([-2, 3]), rf.relu, rf.square).raw_tensor.tolist()
+        [0, 9]
+    """
     return Sequential(*modules)(source)
 
 

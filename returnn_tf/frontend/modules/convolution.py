@@ -68,6 +68,7 @@ class _Conv(_Filter):
     def __call__(
         self, source: rf.Tensor, *, in_spatial_dims: Sequence[rf.Dim], out_spatial_dims: Sequence[rf.Dim] | None = None
     ) -> tuple[rf.Tensor, Sequence[rf.Dim]]:
+        """Convolve `source` over `in_spatial_dims`. Returns the result and its spatial dims."""
         dims = {"in_spatial_dims": in_spatial_dims, "out_spatial_dims": out_spatial_dims}
         return self._slide(rf.conv, source, dilation_rate=self.dilation_rate, groups=self.groups, **dims)
 
@@ -95,6 +96,7 @@ class _TransposedConv(_Filter):
     def __call__(
         self, source: rf.Tensor, *, in_spatial_dims: Sequence[rf.Dim], out_spatial_dims: Sequence[rf.Dim] | None = None
     ) -> tuple[rf.Tensor, Sequence[rf.Dim]]:
+        """Upsample `source` over `in_spatial_dims`. Returns the result and its spatial dims."""
         dims = {"in_spatial_dims": in_spatial_dims, "out_spatial_dims": out_spatial_dims}
         edges = {"remove_padding": self.remove_padding, "output_padding": self.output_padding}
         return self._slide(rf.transposed_conv, source, **edges, **dims)
@@ -108,38 +110,108 @@ class _OneAxis(_Filter):
     def __call__(
         self, source: rf.Tensor, *, in_spatial_dim: rf.Dim, out_spatial_dim: rf.Dim | None = None
     ) -> tuple[rf.Tensor, rf.Dim]:
+        """Filter `source` along `in_spatial_dim`. Returns the result and its spatial dim."""
         wanted = None if out_spatial_dim is None else [out_spatial_dim]
         result, dims = super().__call__(source, in_spatial_dims=[in_spatial_dim], out_spatial_dims=wanted)
         return result, dims[0]
 
 
 class Conv1d(_OneAxis, _Conv):  # type: ignore[misc]
-    """Convolution over one axis."""
+    """A convolution over one axis, with a learned `filter` [out_dim, in_dim / groups, *filter_size] and `bias`.
+
+    Args:
+        in_dim: The input channels.
+        out_dim: The output channels.
+        filter_size: The frames that the filter spans.
+        padding: "same", "valid", or the number of zeros on each side.
+        strides: The step from one window to the next; by default 1.
+        dilation_rate: The distance between the filter's taps; by default 1.
+        groups: Divide the channels into this many groups that do not mix. One for each channel is a depthwise
+            convolution.
+        with_bias: Add a learned bias.
+
+    Example:
+        >>> time, inputs, outputs = rf.Dim(10, name="time"), rf.Dim(3, name="inputs"), rf.Dim(8, name="outputs")
+        >>> conv = rf.Conv1d(inputs, outputs, 3, padding="same", strides=2)
+        >>> y, out_time = conv(rf.ones([time, inputs]), in_spatial_dim=time)
+        >>> y.dims_set == {out_time, outputs}, out_time.dimension
+        (True, 5)
+    """
 
 
 class Conv2d(_Conv):
-    """Convolution over two axes."""
+    """A convolution over two axes. It takes the arguments of `Conv1d`, each as one value or one for each axis.
+
+    Example:
+        >>> time, mels, channels = rf.Dim(10, name="time"), rf.Dim(6, name="mels"), rf.Dim(2, name="channels")
+        >>> conv = rf.Conv2d(channels, rf.Dim(8, name="outputs"), (3, 2), padding="valid")
+        >>> y, dims = conv(rf.ones([time, mels, channels]), in_spatial_dims=[time, mels])
+        >>> [dim.dimension for dim in dims]
+        [8, 5]
+    """
 
     nd = 2
 
 
 class Conv3d(_Conv):
-    """Convolution over three axes."""
+    """A convolution over three axes. It takes the arguments of `Conv1d`, each as one value or one for each axis.
+
+    Example:
+        >>> axes, channels = [rf.Dim(4, name=name) for name in ("time", "height", "width")], rf.Dim(2, name="channels")
+        >>> conv = rf.Conv3d(channels, rf.Dim(8, name="outputs"), 2, padding="valid")
+        >>> y, dims = conv(rf.ones([*axes, channels]), in_spatial_dims=axes)
+        >>> [dim.dimension for dim in dims]
+        [3, 3, 3]
+    """
 
     nd = 3
 
 
 class TransposedConv1d(_OneAxis, _TransposedConv):  # type: ignore[misc]
-    """Transposed convolution over one axis."""
+    """Upsampling over one axis, with a learned `filter` [in_dim, out_dim, *filter_size] and `bias`.
+
+    Args:
+        in_dim: The input channels.
+        out_dim: The output channels.
+        filter_size: The output frames that one input frame adds to.
+        padding: "valid" keeps all output frames. "same" keeps `strides` of them for each input frame.
+        remove_padding: The frames to cut off at each end of the output.
+        output_padding: Frames to add at the end of the output.
+        strides: The output frames from one input frame to the next; by default `filter_size`.
+        with_bias: Add a learned bias.
+
+    Example:
+        >>> time, inputs, outputs = rf.Dim(5, name="time"), rf.Dim(3, name="inputs"), rf.Dim(8, name="outputs")
+        >>> upsample = rf.TransposedConv1d(inputs, outputs, 2, padding="valid")
+        >>> y, out_time = upsample(rf.ones([time, inputs]), in_spatial_dim=time)
+        >>> out_time.dimension
+        10
+    """
 
 
 class TransposedConv2d(_TransposedConv):
-    """Transposed convolution over two axes."""
+    """Upsampling over two axes. It takes the arguments of `TransposedConv1d`, as one value or one for each axis.
+
+    Example:
+        >>> time, mels, channels = rf.Dim(5, name="time"), rf.Dim(4, name="mels"), rf.Dim(2, name="channels")
+        >>> upsample = rf.TransposedConv2d(channels, rf.Dim(8, name="outputs"), (2, 3), padding="valid")
+        >>> y, dims = upsample(rf.ones([time, mels, channels]), in_spatial_dims=[time, mels])
+        >>> [dim.dimension for dim in dims]
+        [10, 12]
+    """
 
     nd = 2
 
 
 class TransposedConv3d(_TransposedConv):
-    """Transposed convolution over three axes."""
+    """Upsampling over three axes. It takes the arguments of `TransposedConv1d`, as one value or one for each axis.
+
+    Example:
+        >>> axes, channels = [rf.Dim(2, name=name) for name in ("time", "height", "width")], rf.Dim(2, name="channels")
+        >>> upsample = rf.TransposedConv3d(channels, rf.Dim(8, name="outputs"), 2, padding="valid")
+        >>> y, dims = upsample(rf.ones([*axes, channels]), in_spatial_dims=axes)
+        >>> [dim.dimension for dim in dims]
+        [4, 4, 4]
+    """
 
     nd = 3

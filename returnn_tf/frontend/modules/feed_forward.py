@@ -12,7 +12,21 @@ __all__ = ["FeedForward", "FeedForwardGated"]
 
 
 class FeedForward(Block):
-    """`linear_out(dropout(activation(linear_ff(x))))`. `ff_dim` is by default four times `out_dim`."""
+    """A Transformer's feed-forward block: `linear_out(dropout(activation(linear_ff(x))))`.
+
+    Args:
+        out_dim: The features of the input and of the output.
+        ff_dim: The hidden units; by default four times `out_dim`.
+        dropout: The dropout rate of the hidden units.
+        activation: By default `relu`.
+        with_bias: Give both linear maps a bias.
+
+    Example:
+        >>> model = rf.Dim(8, name="model")
+        >>> block = rf.FeedForward(model)
+        >>> block.linear_ff.out_dim.dimension, block(rf.ones([model])).batch_shape
+        (32, (8,))
+    """
 
     def __init__(
         self,
@@ -35,9 +49,22 @@ class FeedForward(Block):
 
 
 class FeedForwardGated(Block):
-    """The hidden layer is `activation(a) * gate_activation(b)`, for the halves of `linear_ff(x)` (Shazeer, 2020).
+    """A gated feed-forward block (Shazeer, 2020). The defaults give SwiGLU.
 
-    The defaults give SwiGLU, with 8/3 times `out_dim` hidden units, rounded up to a multiple of 256.
+    The hidden layer is `activation(a) * gate_activation(b)`, for the two halves of `linear_ff(x)`.
+
+    Args:
+        out_dim: The features of the input and of the output.
+        ff_dim: The hidden units; by default 8/3 times `out_dim`, rounded up to a multiple of 256.
+        dropout: The dropout rate of the hidden units.
+        activation: By default `swish`.
+        gate_activation: By default none.
+        with_bias: Give both linear maps a bias.
+
+    Example:
+        >>> model = rf.Dim(8, name="model")
+        >>> rf.FeedForwardGated(model, ff_dim=16)(rf.ones([model])).batch_shape
+        (8,)
     """
 
     def __init__(
@@ -59,6 +86,6 @@ class FeedForwardGated(Block):
 
     def __call__(self, inp: rf.Tensor) -> rf.Tensor:
         hidden_dim = self.linear_out.in_dim
-        first, second = rf.split(self.linear_ff(inp), axis=self.linear_ff.out_dim, out_dims=[hidden_dim, hidden_dim])
-        hidden = self.activation(first) * self.gate_activation(second)
+        functions = {"act_func": self.activation, "gate_func": self.gate_activation}
+        hidden, _ = rf.gating(self.linear_ff(inp), axis=self.linear_ff.out_dim, out_dim=hidden_dim, **functions)
         return self.linear_out(self._drop(hidden, hidden_dim))

@@ -6,19 +6,42 @@ from collections.abc import Sequence
 
 import returnn_tf.frontend as rf
 from returnn_tf.base.errors import UserError
+from returnn_tf.frontend.backend import primitive_with_parts
+from returnn_tf.frontend.functions.arithmetic import promoted
+from returnn_tf.frontend.modules.linear import affine
 from returnn_tf.frontend.modules.parts import require_dim, with_feature_dim
 
 __all__ = ["LSTM", "LstmState", "ZoneoutLSTM"]
 
 
 class LstmState(rf.State):
-    """The output `h` and the cell `c`."""
+    """The state of an LSTM: its output `h` and its cell `c`.
+
+    Example:
+        >>> units = rf.Dim(8, name="units")
+        >>> rf.LstmState(h=rf.zeros([units]), c=rf.ones([units])).c.batch_shape
+        (8,)
+    """
 
 
 class LSTM(rf.Module):
-    """An LSTM without peepholes. The weights are [4 * out_dim, input], in the order in, forget, cell, out.
+    """An LSTM without peepholes.
 
-    A call gives the outputs, and the state after each sequence's last frame. `spatial_dim` may be `single_step_dim`.
+    The weights are [4 * out_dim, input], in the order input gate, forget gate, candidate, output gate. A call gives the
+    outputs, and the state after each sequence's last frame. Its `spatial_dim` may be `single_step_dim`.
+
+    Args:
+        in_dim: The features of the input.
+        out_dim: The units.
+        with_bias: Learn a `bias` for the gates.
+
+    Example:
+        >>> time, features = rf.Dim(5, name="time"), rf.Dim(3, name="features")
+        >>> lstm = rf.LSTM(features, rf.Dim(8, name="units"))
+        >>> first = lstm.default_initial_state(batch_dims=[])
+        >>> y, state = lstm(rf.ones([time, features]), state=first, spatial_dim=time)
+        >>> y.batch_shape, state.h.batch_shape
+        ((5, 8), (8,))
     """
 
     parts_order = "ifjo"
@@ -34,6 +57,7 @@ class LSTM(rf.Module):
         self.bias = rf.Parameter([self._gates_dim], initial=0.0) if with_bias else None
 
     def default_initial_state(self, *, batch_dims: Sequence[rf.Dim]) -> LstmState:
+        """Zeros, for sequences along `batch_dims`."""
         return LstmState({part: rf.zeros([*batch_dims, self.out_dim], feature_dim=self.out_dim) for part in "hc"})
 
     def __call__(self, source: rf.Tensor, *, state: rf.State, spatial_dim: rf.Dim) -> tuple[rf.Tensor, LstmState]:
@@ -46,17 +70,14 @@ class LSTM(rf.Module):
         return self._unroll(source, state, spatial_dim)
 
     def _project(self, source: rf.Tensor) -> rf.Tensor:
-        gates = rf.matmul(source, self.ff_weight, reduce=self.in_dim)
-        return gates if self.bias is None else gates + self.bias
+        return affine(source, self.ff_weight, self.bias, self.in_dim, self._gates_dim)
 
     def _step(self, projected: rf.Tensor, state: rf.State) -> tuple[rf.Tensor, LstmState]:
-        gates = projected + rf.matmul(state.h, self.rec_weight, reduce=self.out_dim)
-        by_letter = zip(
-            self.parts_order, rf.split(gates, axis=self._gates_dim, out_dims=[self.out_dim] * 4), strict=True
-        )
-        forget, write, candidate, read = (gate for _, gate in sorted(by_letter, key=lambda pair: pair[0]))
-        c = rf.sigmoid(forget + self.forget_bias) * state.c + rf.sigmoid(write) * rf.tanh(candidate)
-        new = self._state(rf.sigmoid(read) * rf.tanh(c), c)
+        for part in state.h, state.c:
+            require_dim(self, part, self.out_dim)
+        x, h, c, weights = promoted(projected, state.h, state.c, self.rec_weight)
+        options = {"recurrent_weights": weights, "gate_order": self.parts_order, "forget_bias": self.forget_bias}
+        new = self._state(*primitive_with_parts("weighted_lstm_step", ["c"], x, h=h, c=c, **options))
         return new.h, new
 
     def _unroll(self, source: rf.Tensor, state: rf.State, spatial_dim: rf.Dim) -> tuple[rf.Tensor, LstmState]:
@@ -71,7 +92,26 @@ class LSTM(rf.Module):
 class ZoneoutLSTM(LSTM):
     """An LSTM whose units keep their old value with some probability in training (Krueger et al., 2017).
 
-    Outside training they take the expected value. In `parts_order` the cell's part is "c", "g" or "j".
+    Outside training they take the expected value.
+
+    Args:
+        in_dim: The features of the input.
+        out_dim: The units.
+        with_bias: Learn a `bias` for the gates.
+        zoneout_factor_cell: The probability with which a unit keeps its old `c`.
+        zoneout_factor_output: The same for `h`.
+        use_zoneout_output: Give `h` after zoneout, and not before.
+        forget_bias: A number to add to the forget gate.
+        parts_order: The order in the weights: "i", "f" and "o" for the input, forget and output gate, and "c", "g" or
+            "j" for the candidate.
+
+    Example:
+        >>> time, features = rf.Dim(5, name="time"), rf.Dim(3, name="features")
+        >>> lstm = rf.ZoneoutLSTM(features, rf.Dim(8, name="units"), zoneout_factor_cell=0.1)
+        >>> first = lstm.default_initial_state(batch_dims=[])
+        >>> y, state = lstm(rf.ones([time, features]), state=first, spatial_dim=time)
+        >>> y.batch_shape, state.h.batch_shape
+        ((5, 8), (8,))
     """
 
     def __init__(

@@ -9,6 +9,7 @@ from typing import Any
 
 import returnn_tf.frontend as rf
 from returnn_tf.base.errors import UserError
+from returnn_tf.frontend.functions.randomness import add_dropped
 
 Part = Callable[..., Any] | Mapping[str, Any]
 """An option that names a part of a model: its class, a dict for `rf.build_from_dict`, or the part itself."""
@@ -52,7 +53,12 @@ def attention_options(width: rf.Dim, num_heads: int, att_dropout: float) -> dict
 
 def given(**options: Any) -> dict[str, Any]:
     """The options that are set. For the others, the part that gets them has its own defaults."""
-    return {name: value for name, value in options.items() if value is not None}
+    return {name: value for name, value in options.items() if value is not None and not _is_unspecified(value)}
+
+
+def _is_unspecified(value: Any) -> bool:
+    """Whether it is RETURNN's mark for a default, which subclasses of its modules pass on."""
+    return isinstance(value, type) and value.__name__ == "NotSpecified"
 
 
 def as_dim(size: rf.Dim | int, name: str) -> rf.Dim:
@@ -92,6 +98,17 @@ def with_feature_dim(x: rf.Tensor, dim: rf.Dim) -> rf.Tensor:
 class Block(rf.Module):
     """A module with `out_dim` features and dropout on them. By default one mask serves all sequences and frames."""
 
+    def __init_subclass__(cls) -> None:
+        """Our own blocks take an option that is `NotSpecified` as left out."""
+        super().__init_subclass__()
+        if cls.__module__.startswith(__package__) and (init := vars(cls).get("__init__")):
+
+            @functools.wraps(init)
+            def with_defaults(*args: Any, **options: Any) -> None:
+                init(*args, **{name: value for name, value in options.items() if not _is_unspecified(value)})
+
+            cls.__init__ = with_defaults  # type: ignore[method-assign]
+
     def __init__(self, out_dim: rf.Dim, dropout: float) -> None:
         super().__init__()
         self.out_dim = out_dim
@@ -101,3 +118,7 @@ class Block(rf.Module):
     def _drop(self, x: rf.Tensor, dim: rf.Dim | None = None, rate: float | None = None) -> rf.Tensor:
         axis = (dim or self.out_dim) if self.dropout_broadcast else None
         return rf.dropout(x, self.dropout if rate is None else rate, axis=axis)
+
+    def _add_branch(self, x: rf.Tensor, branch: rf.Tensor, scale: float = 1.0) -> rf.Tensor:
+        """A residual connection: `x + scale * self._drop(branch)`."""
+        return add_dropped(x, branch, self.dropout, self.out_dim if self.dropout_broadcast else None, scale)

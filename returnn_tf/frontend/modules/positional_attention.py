@@ -5,15 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import returnn_tf.frontend as rf
-from returnn_tf.frontend.modules.attention import (
-    CausalSelfAttention,
-    SelfAttention,
-    SelfAttentionBase,
-    Span,
-    dot_energy,
-)
+from returnn_tf.frontend.modules.attention import CausalSelfAttention, SelfAttention, SelfAttentionBase, Span
 from returnn_tf.frontend.modules.linear import Linear
-from returnn_tf.frontend.modules.parts import divided
+from returnn_tf.frontend.modules.parts import divided, static_size
 from returnn_tf.frontend.modules.positions import (
     LearnedRelativePositionalEncoding,
     relative_positional_encoding,
@@ -39,17 +33,51 @@ class _Rotary(SelfAttentionBase):
     def _placed(self, x: rf.Tensor, axis: rf.Dim, past: rf.Dim) -> rf.Tensor:
         return rotated(x, axis, past, self.key_dim_per_head, self.rope_base)
 
+    def _position_options(self, span: Span) -> dict[str, Any]:
+        if span.past.size != 0:
+            return {}  # The keys of a state are rotated already, so `_placed` has served the new ones too.
+        return {"frequencies": self._frequencies()}
+
+    def _frequencies(self) -> list[float]:
+        size = static_size(self.key_dim_per_head, "key_dim")
+        return [self.rope_base ** (-feature / size) for feature in range(0, size, 2)]
+
 
 class RotaryPosSelfAttention(_Rotary, SelfAttention):
-    """`SelfAttention` with rotary positions."""
+    """`SelfAttention` with rotary positions (Su et al., 2021).
+
+    Features 2i and 2i + 1 of queries and keys are turned by `position * rope_base ** (-2i / d)`, where `d` is the size
+    of a head. Besides the arguments of `SelfAttentionBase` it takes `rope_base`, by default 10000.
+
+    Example:
+        >>> time, model = rf.Dim(5, name="time"), rf.Dim(8, name="model")
+        >>> sizes = {"key_dim_total": model, "value_dim_total": model, "num_heads": 2}
+        >>> attention = rf.RotaryPosSelfAttention(model, model, **sizes)
+        >>> attention(rf.ones([time, model]), axis=time).dims_set == {time, model}
+        True
+    """
 
 
 class RotaryPosCausalSelfAttention(_Rotary, CausalSelfAttention):
-    """`CausalSelfAttention` with rotary positions. Each sequence goes on from the length of its own history."""
+    """`CausalSelfAttention` with the positions and the arguments of `RotaryPosSelfAttention`.
+
+    Each sequence goes on from the length of its own history. The keys in the state are rotated already.
+
+    Example:
+        >>> time, model = rf.Dim(5, name="time"), rf.Dim(8, name="model")
+        >>> sizes = {"key_dim_total": model, "value_dim_total": model, "num_heads": 2}
+        >>> attention = rf.RotaryPosCausalSelfAttention(model, model, **sizes)
+        >>> _, state = attention(rf.ones([time, model]), time)
+        >>> y, state = attention(rf.ones([model]), rf.single_step_dim, state=state)
+        >>> y.batch_shape, state.accum_axis.dimension
+        ((8,), 6)
+    """
 
 
 class _Relative(SelfAttentionBase):
     """Transformer-XL's energy `(q + u) . k + (q + v) . r`, where `r` encodes the distance (Dai et al., 2019)."""
+
+    _has_distances = True
 
     def __init__(
         self,
@@ -84,13 +112,16 @@ class _Relative(SelfAttentionBase):
             for _ in "uv"
         )
 
-    def _energy(self, q: rf.Tensor, k: rf.Tensor, span: Span) -> rf.Tensor:
-        distance_keys, distance_dim = self._distance_keys(span)
-        by_content, by_distance = (
-            dot_energy(q if bias is None else q + bias, keys, self.key_dim_per_head)
-            for bias, keys in ((self.pos_bias_u, k), (self.pos_bias_v, distance_keys))
-        )
-        return by_content + self._rel_shift(by_distance, span.query_dim, distance_dim, span.key_axis)
+    def _with_distances(self, q: rf.Tensor, span: Span) -> tuple[rf.Tensor, rf.Tensor]:
+        distance_keys, _ = self._distance_keys(span)
+        for_content, for_distance = (q if bias is None else q + bias for bias in (self.pos_bias_u, self.pos_bias_v))
+        scale = static_size(self.key_dim_per_head, "key_dim") ** -0.5
+        return for_content, rf.matmul(for_distance * scale, distance_keys, reduce=self.key_dim_per_head)
+
+    def _position_options(self, span: Span) -> dict[str, Any]:
+        keys, dim = self._distance_keys(span)
+        biases = {"content_bias": self.pos_bias_u, "distance_bias": self.pos_bias_v}
+        return {"distance_keys": keys, "distance_dim": dim, **biases}
 
     def _distance_keys(self, span: Span) -> tuple[rf.Tensor, rf.Dim]:
         """`r` for each distance, and the distances' dim."""
@@ -110,7 +141,7 @@ class _Relative(SelfAttentionBase):
 
     @staticmethod
     def _rel_shift(x: rf.Tensor, query_dim: rf.Dim, distance_dim: rf.Dim, key_axis: rf.Dim) -> rf.Tensor:
-        """From a value for each query and distance to one for each query and key."""
+        """From a value for each query and distance to one for each query and key. Users' subclasses call this."""
         if query_dim == rf.single_step_dim:
             return x
         # Each query needs its row one further to the left. Reading padded rows at their old width does that.
@@ -122,8 +153,43 @@ class _Relative(SelfAttentionBase):
 
 
 class RelPosSelfAttention(_Relative, SelfAttention):
-    """`SelfAttention` with relative positions: the Conformer's default."""
+    """`SelfAttention` with relative positions (Dai et al., 2019): the Conformer's default.
+
+    The energy is `(q + u) . k + (q + v) . r`, where `r` encodes the distance from the query to the key.
+
+    Args:
+        in_dim: The features of the input.
+        proj_dim: The features of the output, after a last linear map. With None, the heads' results are joined.
+        key_dim_total: The features of the keys of all heads together.
+        value_dim_total: The features of the values of all heads together.
+        num_heads: The number of heads.
+        with_bias: Give the linear maps a bias.
+        att_dropout: In training, the dropout rate of the attention weights.
+        with_linear_pos: Pass the encoding of a distance through a linear map.
+        with_pos_bias: Learn `u` and `v`, which are otherwise 0.
+        learnable_pos_emb: Learn the encoding, which is otherwise sinusoidal.
+        learnable_pos_emb_clipping: The greatest distance with a learned encoding of its own.
+        separate_pos_emb_per_head: Give each head its own `r`.
+        pos_emb_dropout: In training, the dropout rate of the encoding.
+
+    Example:
+        >>> time, model = rf.Dim(5, name="time"), rf.Dim(8, name="model")
+        >>> sizes = {"key_dim_total": model, "value_dim_total": model, "num_heads": 2}
+        >>> attention = rf.RelPosSelfAttention(model, model, **sizes)
+        >>> attention(rf.ones([time, model]), axis=time).dims_set == {time, model}
+        True
+    """
 
 
 class RelPosCausalSelfAttention(_Relative, CausalSelfAttention):
-    """`CausalSelfAttention` with relative positions."""
+    """`CausalSelfAttention` with the positions and the arguments of `RelPosSelfAttention`.
+
+    Example:
+        >>> time, model = rf.Dim(5, name="time"), rf.Dim(8, name="model")
+        >>> sizes = {"key_dim_total": model, "value_dim_total": model, "num_heads": 2}
+        >>> attention = rf.RelPosCausalSelfAttention(model, model, **sizes)
+        >>> _, state = attention(rf.ones([time, model]), time)
+        >>> y, state = attention(rf.ones([model]), rf.single_step_dim, state=state)
+        >>> y.batch_shape, state.accum_axis.dimension
+        ((8,), 6)
+    """

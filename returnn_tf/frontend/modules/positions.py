@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import returnn_tf.frontend as rf
 from returnn_tf.base.errors import UserError
+from returnn_tf.frontend.backend import is_on_numpy
 from returnn_tf.frontend.cache import Cache
 from returnn_tf.frontend.modules.parts import divided, static_size, with_feature_dim
 
@@ -29,7 +30,18 @@ _rotary_cache = Cache(128)
 def sinusoidal_encoding(
     indices: rf.Tensor, *, feat_dim: rf.Dim, base: float = 1e4, dtype: str | None = None
 ) -> rf.Tensor:
-    """Sines, then cosines, of `indices` at frequencies that fall geometrically from 1 to `1 / base`."""
+    """Encode numbers as sines, then cosines, at frequencies that fall geometrically from 1 to `1 / base`.
+
+    Args:
+        indices: The numbers, such as positions.
+        feat_dim: The dim of the encoding, of an even size.
+        base: The lowest frequency is 1 divided by this.
+        dtype: By default the default float dtype.
+
+    Example:
+        >>> print(rf.sinusoidal_encoding(rf.convert_to_tensor(1), feat_dim=rf.Dim(4, name="model")).raw_tensor.round(2))
+        [0.84 0.   0.54 1.  ]
+    """
     steps = max(static_size(feat_dim, "feat_dim") // 2 - 1, 1)
     return _waves(indices, feat_dim, math.log(base) / steps, dtype)
 
@@ -43,7 +55,22 @@ def sinusoidal_positional_encoding(
     dtype: str | None = None,
     device: str | None = None,
 ) -> rf.Tensor:
-    """`sinusoidal_encoding` of the positions from `offset` on: [spatial_dim, feat_dim]. Cached."""
+    """A Transformer's positional encoding, [spatial_dim, feat_dim]. It is cached, so all layers share it.
+
+    Args:
+        spatial_dim: The dim of the positions, or `single_step_dim`.
+        feat_dim: The dim of the encoding, of an even size.
+        offset: The first position; by default 0. A single step needs it.
+        base: The lowest frequency is 1 divided by this.
+        dtype: By default the default float dtype.
+        device: Only remembered, as the tensor's `device`.
+
+    Example:
+        >>> time, model = rf.Dim(3, name="time"), rf.Dim(4, name="model")
+        >>> encoding = rf.sinusoidal_positional_encoding(spatial_dim=time, feat_dim=model)
+        >>> print(rf.gather(encoding, indices=1, axis=time).raw_tensor.round(2))
+        [0.84 0.   0.54 1.  ]
+    """
 
     def compute() -> rf.Tensor:
         encoding = sinusoidal_encoding(_positions(spatial_dim, offset), feat_dim=feat_dim, base=base, dtype=dtype)
@@ -64,9 +91,27 @@ def relative_positional_encoding(
     dtype: str | None = None,
     device: str | None = None,
 ) -> tuple[rf.Tensor, rf.Dim]:
-    """Sines, then cosines, of each distance from a query to a key (Dai et al., 2019), and the distances' dim. Cached.
+    """Sines, then cosines, of each distance from a query to a key (Dai et al., 2019). It is cached.
 
-    The distances rise from that between the last query and the first key. A single step stands at the last key.
+    The distances rise from that between the last query and the first key.
+
+    Args:
+        query_spatial_dim: The dim of the queries, or `single_step_dim` for one that stands at the last key.
+        key_value_spatial_dim: The dim of the keys.
+        feat_dim: The dim of the encoding, of an even size.
+        query_offset: The position of the first query among the keys.
+        dtype: By default the default float dtype.
+        device: Only remembered, as the tensor's `device`.
+
+    Returns:
+        The encoding, and the dim of the distances.
+
+    Example:
+        >>> time, model = rf.Dim(3, name="time"), rf.Dim(4, name="model")
+        >>> dims = {"query_spatial_dim": time, "key_value_spatial_dim": time}
+        >>> encoding, _ = rf.relative_positional_encoding(feat_dim=model, **dims)
+        >>> encoding.batch_shape
+        (5, 4)
     """
 
     def compute() -> tuple[rf.Tensor, rf.Dim]:
@@ -96,7 +141,21 @@ def rotated(x: rf.Tensor, spatial_dim: rf.Dim, past: rf.Dim, feat_dim: rf.Dim, b
 
 
 class LearnedRelativePositionalEncoding(rf.Module):
-    """A learned vector for each distance up to `clipping` (Shaw et al., 2018); if `causal`, only into the past."""
+    """A learned vector for each distance from a query to a key (Shaw et al., 2018).
+
+    Args:
+        feat_dim: The dim of the vectors.
+        clipping: Greater distances share the vector of this one.
+        dtype: By default the default float dtype.
+        causal: Learn only the distances into the past.
+
+    Example:
+        >>> time, model = rf.Dim(3, name="time"), rf.Dim(4, name="model")
+        >>> positions = rf.LearnedRelativePositionalEncoding(model, clipping=8)
+        >>> vectors, distances = positions(query_spatial_dim=time, key_value_spatial_dim=time)
+        >>> distances.dimension, positions.pos_emb.batch_shape
+        (5, (17, 4))
+    """
 
     def __init__(self, feat_dim: rf.Dim, *, clipping: int = 16, dtype: str | None = None, causal: bool = False) -> None:
         super().__init__()
@@ -127,7 +186,7 @@ class LearnedRelativePositionalEncoding(rf.Module):
 
 def _cached(cache: Cache, key: Any, compute: Callable[[], T]) -> T:
     """`compute()`, made once, and as far outside of loops as its inputs allow."""
-    if any(isinstance(part, rf.Tensor) and part.is_eager != rf.is_executing_eagerly() for part in key):
+    if any(isinstance(part, rf.Tensor) and part.is_eager != is_on_numpy() for part in key):
         return compute()  # An array as the offset in a graph: as a key it would belong to the other back end.
     value = cache.get(key)
     if value is None:

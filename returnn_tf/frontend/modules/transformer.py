@@ -65,7 +65,31 @@ class _Transformer(rf.Module):
 
 
 class TransformerEncoder(_Transformer):
-    """Labels [..., spatial_dim] -> [..., spatial_dim, model_dim]. Without `input_embedding` it takes features."""
+    """The Transformer's encoder: labels [..., spatial_dim] -> [..., spatial_dim, model_dim].
+
+    Args:
+        vocab_dim: The input labels.
+        model_dim: The features of the blocks.
+        num_layers: The number of blocks.
+        pos_enc: The positional encoding to add, or None.
+        layer: The block; by default `TransformerEncoderLayer`. Each layer gets its own copy.
+        layer_opts: Further arguments for it.
+        ff, dropout, num_heads, att_dropout, norm: Passed on to the block. A `norm` also follows the last one.
+        embed_dim: The size of the embedding, if that is to be projected to `model_dim`.
+        input_embedding: The embedding. With None, the input is features.
+        input_embedding_scale: The factor of the embedding; by default the root of `model_dim`.
+        input_dropout: The dropout rate before the first block; by default `dropout`.
+        sequential: The container of the blocks.
+        decoder_layer: Another name for `layer`.
+
+    Example:
+        >>> vocab, model = rf.Dim(10, name="vocab"), rf.Dim(8, name="model")
+        >>> time = rf.Dim(3, name="time")
+        >>> labels = rf.convert_to_tensor([1, 2, 3], dims=[time], sparse_dim=vocab)
+        >>> encoder = rf.TransformerEncoder(vocab, model, num_layers=2, num_heads=2)
+        >>> encoder(labels, spatial_dim=time).dims_set == {time, model}
+        True
+    """
 
     def __init__(
         self,
@@ -103,6 +127,7 @@ class TransformerEncoder(_Transformer):
     def __call__(
         self, source: rf.Tensor, *, spatial_dim: rf.Dim, collected_outputs: dict[str, rf.Tensor] | None = None
     ) -> rf.Tensor:
+        """Encode `source` along `spatial_dim`. `collected_outputs` takes each block's output."""
         scale = 1.0 if self.input_embedding is None else self.input_embedding_scale
         x = self._embed(source, scale, spatial_dim=spatial_dim)
         results = {} if collected_outputs is None else collected_outputs
@@ -112,10 +137,35 @@ class TransformerEncoder(_Transformer):
 
 
 class TransformerDecoder(_Transformer):
-    """The logits of the next label after each label, and the new state. Without `encoder_dim`, a language model.
+    """The Transformer's decoder, or a language model: the logits of the next label after each label.
 
-    `spatial_dim` may be `single_step_dim`. From behaviour version 20 on, the defaults tie `logits` to the embedding,
-    scale that by the root of `model_dim`, and apply `dropout` to it.
+    Args:
+        encoder_dim: The encoder's features; None for a language model.
+        vocab_dim: The labels.
+        model_dim: The features of the blocks.
+        num_layers: The number of blocks.
+        pos_enc: The positional encoding to add, or None.
+        layer: The block; by default `TransformerDecoderLayer`. Each layer gets its own copy.
+        layer_opts: Further arguments for it.
+        ff, ff_dim, ff_activation, dropout, num_heads, att_dropout, norm: Passed on to the block. A `norm` also follows
+            the last one.
+        embed_dim: The size of the embedding, if that is to be projected to `model_dim`.
+        share_embedding: Tie the output matrix to the embedding. It is the default from behaviour version 20.
+        input_embedding: If false, the input is features.
+        input_embedding_scale: The factor of the embedding; by default the root of `model_dim`, and 1 before version 20.
+        input_dropout: The dropout rate before the first block; by default `dropout`, and 0 before version 20.
+        logits_with_bias: Give the logits a bias.
+        sequential: The container of the blocks.
+        decoder_layer, decoder_layer_opts: Other names for `layer` and `layer_opts`.
+
+    Example:
+        >>> vocab, model = rf.Dim(10, name="vocab"), rf.Dim(8, name="model")
+        >>> time = rf.Dim(3, name="time")
+        >>> labels = rf.convert_to_tensor([1, 2, 3], dims=[time], sparse_dim=vocab)
+        >>> decoder = rf.TransformerDecoder(None, vocab, model, num_layers=2, num_heads=2)
+        >>> logits, state = decoder(labels, spatial_dim=time, state=decoder.default_initial_state(batch_dims=[]))
+        >>> logits.dims_set == {time, vocab}
+        True
     """
 
     def __init__(
@@ -167,12 +217,16 @@ class TransformerDecoder(_Transformer):
                 raise UserError(message, "Set share_embedding=False.")
             self.logits.weight = self.input_embedding.weight
 
-    def default_initial_state(self, *, batch_dims: Sequence[rf.Dim]) -> rf.State:
+    def default_initial_state(self, *, batch_dims: Sequence[rf.Dim], capacity: int | None = None) -> rf.State:
+        """The state before the first label, with empty KV caches, for sequences over `batch_dims`.
+
+        `capacity` has no effect.
+        """
         states = {name: layer.default_initial_state(batch_dims=batch_dims) for name, layer in self.layers.items()}
         return rf.State({**_with_one_history(states), "pos": rf.zeros([], dtype="int32")})
 
     def transform_encoder(self, encoder: rf.Tensor, *, axis: rf.Dim) -> rf.State:
-        """The `encoder` for a call: each layer's keys and values."""
+        """Each layer's keys and values of `encoder` along `axis`: what a call takes as its `encoder`."""
         return rf.State({name: layer.transform_encoder(encoder, axis=axis) for name, layer in self.layers.items()})
 
     def __call__(
@@ -185,6 +239,16 @@ class TransformerDecoder(_Transformer):
         collected_outputs: dict[str, rf.Tensor] | None = None,
         output_only_last_frame: bool = False,
     ) -> tuple[rf.Tensor, rf.State]:
+        """The logits after each label of `source`, and the new state.
+
+        Args:
+            source: The labels.
+            spatial_dim: Their dim, or `single_step_dim` for one label.
+            state: From `default_initial_state`, or from the call before.
+            encoder: From `transform_encoder`.
+            collected_outputs: Takes each block's output.
+            output_only_last_frame: Give only the logits after each sequence's last label.
+        """
         is_step = spatial_dim == rf.single_step_dim
         new_state = rf.State(pos=state.pos + (1 if is_step else spatial_dim.get_size_tensor()))
         x = self._embed(source, self.input_embedding_scale, spatial_dim=spatial_dim, offset=state.pos)

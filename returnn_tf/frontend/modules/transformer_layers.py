@@ -23,7 +23,25 @@ __all__ = ["TransformerDecoderLayer", "TransformerEncoderLayer"]
 
 
 class TransformerEncoderLayer(Block):
-    """Self-attention, then a feed-forward block."""
+    """One block of a Transformer encoder: self-attention, then a feed-forward part, each with a norm in front.
+
+    An option that names a part takes a class, a dict from `build_dict`, or a module.
+
+    Args:
+        out_dim: The features of the input and of the output.
+        ff: The feed-forward part; by default `FeedForward`.
+        dropout: The dropout rate in the feed-forward part and after each part.
+        num_heads: The attention heads.
+        self_att: The attention; by default `SelfAttention`.
+        att_dropout: The dropout rate of the attention weights.
+        norm: The norm before each part.
+
+    Example:
+        >>> time, model = rf.Dim(5, name="time"), rf.Dim(8, name="model")
+        >>> layer = rf.TransformerEncoderLayer(model, num_heads=2)
+        >>> layer(rf.ones([time, model]), spatial_dim=time).dims_set == {time, model}
+        True
+    """
 
     def __init__(
         self,
@@ -43,12 +61,36 @@ class TransformerEncoderLayer(Block):
         self.self_att_layer_norm, self.ff_layer_norm = (build_own("norm", norm, out_dim) for _ in range(2))
 
     def __call__(self, x: rf.Tensor, *, spatial_dim: rf.Dim) -> rf.Tensor:
-        x = x + self._drop(self.self_att(self.self_att_layer_norm(x), axis=spatial_dim))
-        return x + self._drop(self.ff(self.ff_layer_norm(x)))
+        x = self._add_branch(x, self.self_att(self.self_att_layer_norm(x), axis=spatial_dim))
+        return self._add_branch(x, self.ff(self.ff_layer_norm(x)))
 
 
 class TransformerDecoderLayer(Block):
-    """Causal self-attention, attention to the encoder if there is an `encoder_dim`, and a feed-forward block."""
+    """One block of a Transformer decoder: causal self-attention, cross-attention, and a feed-forward part.
+
+    Each part has a norm in front. An option that names a part takes a class, a dict from `build_dict`, or a module.
+
+    Args:
+        encoder_dim: The encoder's features. With None there is no cross-attention.
+        out_dim: The features of the input and of the output.
+        ff: The feed-forward part; by default `FeedForward`.
+        ff_dim: Its hidden units.
+        ff_activation: Its activation.
+        dropout: The dropout rate in the feed-forward part and after each part.
+        num_heads: The attention heads.
+        self_att: The self-attention; by default `CausalSelfAttention`.
+        self_att_opts: Further arguments for it.
+        att_dropout: The dropout rate of the attention weights.
+        cross_att: The attention to the encoder; by default `CrossAttention`.
+        norm: The norm before each part.
+
+    Example:
+        >>> time, model = rf.Dim(5, name="time"), rf.Dim(8, name="model")
+        >>> layer = rf.TransformerDecoderLayer(None, model, num_heads=2)
+        >>> y, state = layer(rf.ones([time, model]), spatial_dim=time, state=layer.default_initial_state(batch_dims=[]))
+        >>> y.dims_set == {time, model}
+        True
+    """
 
     def __init__(
         self,
@@ -81,10 +123,12 @@ class TransformerDecoderLayer(Block):
             self.cross_att = build_own("cross_att", cross_att or CrossAttention, **inputs, **heads)
             self.cross_att_layer_norm = build_own("norm", norm, out_dim)
 
-    def default_initial_state(self, *, batch_dims: Sequence[rf.Dim]) -> rf.State:
+    def default_initial_state(self, *, batch_dims: Sequence[rf.Dim], capacity: int | None = None) -> rf.State:
+        """The empty KV cache, for sequences over `batch_dims`. `capacity` has no effect."""
         return rf.State(self_att=self.self_att.default_initial_state(batch_dims=batch_dims))
 
     def transform_encoder(self, encoder: rf.Tensor, *, axis: rf.Dim) -> rf.State:
+        """The keys and values of `encoder` along `axis`: what a call takes as its `encoder`."""
         if self.cross_att is None:
             raise UserError("this decoder attends to no encoder: its 'encoder_dim' is None.")
         return rf.State(cross_att=self.cross_att.transform_encoder(encoder, axis=axis))
@@ -92,10 +136,11 @@ class TransformerDecoderLayer(Block):
     def __call__(
         self, x: rf.Tensor, *, spatial_dim: rf.Dim, state: rf.State, encoder: rf.State | None = None
     ) -> tuple[rf.Tensor, rf.State]:
+        """The output for the frames `x`, which follow those in `state`, and the new state."""
         attended, history = self.self_att(self.self_att_layer_norm(x), axis=spatial_dim, state=state.self_att)
-        x = x + self._drop(attended)
+        x = self._add_branch(x, attended)
         if self.cross_att is not None:
             if encoder is None:
                 raise UserError("this decoder needs an 'encoder'.", "Pass it the result of transform_encoder().")
-            x = x + self._drop(self.cross_att(self.cross_att_layer_norm(x), encoder.cross_att))
-        return x + self._drop(self.ff(self.ff_layer_norm(x))), rf.State(self_att=history)
+            x = self._add_branch(x, self.cross_att(self.cross_att_layer_norm(x), encoder.cross_att))
+        return self._add_branch(x, self.ff(self.ff_layer_norm(x))), rf.State(self_att=history)

@@ -113,6 +113,24 @@ def test_a_decoder_scores_its_hypotheses_as_it_does_whole_sequences(backend):
             assert score == pytest.approx(log_probs[index, range(len(targets)), targets].sum(), abs=1e-4)
 
 
+def test_lengths_in_the_state_follow_their_hypotheses():
+    """The step counts the labels 2 so far in the lengths of a dim. NumPy reorders the state by other code."""
+    batch = rf.Dim(3, name="batch")
+
+    def search(table):
+        def step(label, counted):
+            counted = rf.Dim(counted.get_size_tensor() + rf.cast(label == 2, "int32"), name="counted")
+            return rf.gather(table, indices=counted.get_size_tensor(), axis=CONTEXT), counted
+
+        options = {"vocab_dim": VOCAB, "beam_size": 4, "bos_label": 0, "eos_label": EOS, "max_seq_len": 5}
+        return in_order(rf.beam_search(step, initial_state=rf.Dim(0), batch_dims=[batch], **options), batch)
+
+    table = rf.convert_to_tensor(TABLE, dims=[batch, CONTEXT, VOCAB])
+    found, expected = ([*itertools.chain(*hypotheses(*run(each, search, table)))] for each in ("graph", "numpy"))
+    assert [labels for labels, _ in found] == [labels for labels, _ in expected]
+    assert [score for _, score in found] == pytest.approx([score for _, score in expected], rel=1e-5)
+
+
 def test_errors():
     options = {
         "initial_state": None,

@@ -64,8 +64,8 @@ def test_mask_padding_hides_the_padding_from_an_old_conformer():
     with rf.use_config({"behavior_version": 16}):
         calm = {"dropout": 0.0, "att_dropout": 0.0, "input_dropout": 0.0}
         encoder = rf.ConformerEncoder(d.features, 8, num_layers=1, input_layer=None, conv_kernel_size=3, **calm)
-    assert not np.allclose(encoded({}, 0.0), encoded({}, 9.0), atol=1e-3)
-    np.testing.assert_allclose(encoded({"mask_padding": True}, 0.0), encoded({"mask_padding": True}, 9.0), atol=1e-6)
+    assert not np.allclose(encoded({"mask_padding": False}, 0.0), encoded({"mask_padding": False}, 9.0), atol=1e-3)
+    np.testing.assert_allclose(encoded({}, 0.0), encoded({}, 9.0), atol=1e-6)
 
 
 def test_zoneout_keeps_or_replaces_each_unit_in_training():
@@ -116,7 +116,6 @@ def decode(d, module):
         (lambda d: rf.Embedding(d.width, d.width)(d.labels), "labels whose sparse_dim is width=8"),
         (lambda d: rf.Conv2d(d.features, d.width, [3], padding="same"), "2 axes, but 'filter_size' is"),
         (lambda d: rf.Conv1d(d.features, d.width, 3, padding="same", groups=4), "in=6 cannot be divided"),
-        (lambda d: rf.BatchNorm(d.features, distributed=True), "does not implement 'distributed'"),
         (lambda d: rf.ZoneoutLSTM(d.features, d.width, parts_order="iffo"), "not 'iffo'"),
         (lambda d: rf.LSTM(d.features, d.width)(d.x, state=None, spatial_dim=d.time), "default_initial_state"),
         (lambda d: rf.ModuleList(rf.Linear), "holds instances of rf.Module"),

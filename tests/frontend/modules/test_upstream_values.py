@@ -17,7 +17,10 @@ RECORDED = json.loads(Path(rf_models.__file__).with_suffix(".json").read_text())
 @pytest.mark.parametrize("name", MODELS)
 def test_parameters_and_values(name):
     model, recorded = MODELS[name], RECORDED[name]
-    with rf.use_config({"behavior_version": model.version}), rf.get_run_ctx().train_flag_ctx(model.train):
+    with (
+        rf.use_config({"behavior_version": model.version, "mask_padding": False}),
+        rf.get_run_ctx().train_flag_ctx(model.train),
+    ):
         inputs = Inputs(rf)
         module, call = model.make(rf, inputs, **model.options)
         assert {path: list(p.batch_shape) for path, p in module.named_parameters()} == recorded["parameters"]

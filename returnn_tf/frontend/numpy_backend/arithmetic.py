@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from returnn_tf.base import UserError
-from returnn_tf.frontend.eager.arrays import elementwise, grouped, limits, made, masked, ungrouped, values
+from returnn_tf.frontend.numpy_backend.arrays import elementwise, grouped, limits, made, masked, ungrouped, values
 from returnn_tf.frontend.tensor import Tensor
 from returnn_tf.tensor import Dim
 
@@ -39,6 +39,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "log_sigmoid": lambda x: -np.logaddexp(0, -x),
     "softplus": lambda x: np.logaddexp(0, x),
     "relu": lambda x: np.maximum(x, 0),
+    "relu_square": lambda x: np.square(np.maximum(x, 0)),
+    "identity": lambda x: x,
     "elu": lambda x: np.where(x > 0, x, np.expm1(x)),
     "selu": lambda x: 1.0507009873554805 * np.where(x > 0, x, 1.6732632423543772 * np.expm1(x)),
     "silu": lambda x: x / (1 + np.exp(-x)),

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from returnn_tf.network.initializers import StoredValues
 from returnn_tf.tensor import Dim, Template, batch_dim
 
 __all__ = ["ConfigWriter"]
@@ -58,6 +59,8 @@ class ConfigWriter:
         if isinstance(value, Template):
             marks = {"sparse_dim": value.sparse_dim, "feature_dim": value.feature_dim}
             return self._text({"dims": list(value.dims), "dtype": value.dtype, **marks})
+        if isinstance(value, StoredValues):
+            return self._text(value.read())
         if isinstance(value, np.ndarray):
             return f"numpy.array({self._text(value.tolist())}, {value.dtype.name!r}).reshape({value.shape})"
         if isinstance(value, np.generic):

@@ -12,15 +12,16 @@ import tree
 import returnn_tf.frontend as rf
 from returnn_tf import tensor as core
 from returnn_tf.base import UserError
+from returnn_tf.frontend.backend import needs_eager
 from returnn_tf.frontend.functions.shapes import having
-from returnn_tf.frontend.graph.places import Entry, Place
-from returnn_tf.frontend.graph.slots import Slot, Slots
+from returnn_tf.frontend.lowering.places import Entry, Place
+from returnn_tf.frontend.lowering.slots import Slot, Slots
 from returnn_tf.frontend.tensor import Tensor
 from returnn_tf.frontend.tensor_array import TensorArray
 from returnn_tf.tensor import Dim
 
 if TYPE_CHECKING:
-    from returnn_tf.frontend.graph.backend import LayerGraph
+    from returnn_tf.frontend.lowering.backend import LayerGraph
 
 _MAX_TRACES = 8
 
@@ -66,7 +67,7 @@ def branch(graph: LayerGraph, condition: Tensor, *functions: Callable[[], Any]) 
         if_true, first, leaves, true_names = trace(functions[0], wider)
     for dim in (dim for x in leaves for dim in (x.dims if isinstance(x, Tensor) else [x] * isinstance(x, Dim))):
         if not graph.knows(dim):
-            raise UserError(f"the dim {dim} was made in a branch of rf.cond.", "Make it before the branch.")
+            raise needs_eager(f"the dim {dim} was made in a branch of rf.cond.", "Make it before the branch.")
     results = {str(index): pair for index, pair in enumerate(zip(true_names, false_names, strict=True))}
     bodies = {"if_true": if_true.layers, "if_false": if_false.layers}
     entry = _add(graph, "branch", [if_true, if_false], condition=condition, results=results, **bodies)
@@ -92,32 +93,68 @@ def _marked_like(x: Tensor, other: Tensor, renamed: Mapping[Dim, Dim] | None = N
     return x
 
 
-class Loop:
-    """The body is traced until the dims of the state are general enough for every iteration; see `Slots`."""
+def while_loop(graph: LayerGraph, condition: Callable[[Any], Tensor], body: Callable[[Any], Any], initial: Any) -> Any:
+    loop = LoopBody(graph, body, initial, condition)
+    options = loop.traced()
+    slots, steps = loop.slots, Dim(None, name="steps")
+    goes_on = slots.of_leaf[max(slots.of_leaf)].name
+    entry = loop.add("while_loop", condition=goes_on, stacks=loop.stacks, steps_dim=steps, **options)
+
+    def grown(index: int, array: TensorArray) -> TensorArray:
+        new = [(graph.tensor(entry, f"stack{index}"), steps)] if f"stack{index}" in loop.stacks else []
+        return dataclasses.replace(array, stretches=[*array.parts(), *new], items=())
+
+    return loop.state(lambda slot: graph.tensor(entry, slot.name), grown)
+
+
+class LoopBody:
+    """A function from a state to the next. With a `condition`, its value is one more leaf of the state, the last."""
 
     def __init__(
-        self, graph: LayerGraph, condition: Callable[[Any], Tensor], body: Callable[[Any], Any], initial: Any
+        self,
+        graph: LayerGraph,
+        body: Callable[[Any], Any],
+        initial: Any,
+        condition: Callable[[Any], Tensor] | None = None,
     ) -> None:
         self._graph, self._condition, self._body = graph, condition, body
         self._initial = tree.unflatten_as(initial, _leaves(initial))
-        self._leaves = [*tree.flatten(self._initial), condition(self._initial)]
-        self._slots = Slots(self._leaves, graph.new_name)
+        self._leaves = self._with_condition(tree.flatten(self._initial))
+        self.slots = Slots(self._leaves, graph.new_name)
 
-    def build(self) -> Any:
+    def traced(self) -> dict[str, Any]:
+        """The options that describe the loop. The body is traced until the dims of its state settle; see `Slots`."""
+        slots = self.slots
         for _ in range(_MAX_TRACES):
-            with self._graph.body() as place:
-                following = self._trace(place)
-                values = self._slots.next_values(following)
+            with self._graph.body() as self._place:
+                following = self._trace(self._place)
+                values = slots.next_values(following)
                 if values is None:
                     continue
-                state = {slot.name: (slot.dims, _name_in(self._graph, place, x)) for slot, x in values}
-                stacks = self._stacks(place, following)
-            return self._finish(place, state, stacks)
+                state = {slot.name: (slot.dims, self.name_of(x)) for slot, x in values}
+                self.stacks = self._stacks(following)
+            return {
+                "initial": {slot.name: slots.first_value(slot) for slot in slots.tensors()},
+                "body": self._place.layers,
+                "state": state,
+                "lengths": {dim: (sizes.name, width.name) for dim, (sizes, width) in slots.lengths.items()},
+            }
         raise UserError("the dims of the state of rf.while_loop do not settle.", "Does it gain an axis each time?")
 
+    def name_of(self, x: Tensor) -> str:
+        """While the body is traced: the name under which it gives `x` as a result."""
+        return _name_in(self._graph, self._place, x)
+
+    def add(self, kind: str, **options: Any) -> Entry:
+        """Add the layer that runs the traced body."""
+        return _add(self._graph, kind, [self._place], **options)
+
+    def _with_condition(self, leaves: list[Any]) -> list[Any]:
+        return [*leaves, self._condition(tree.unflatten_as(self._initial, leaves))] if self._condition else leaves
+
     def _trace(self, place: Place) -> list[Any]:
-        """The next state's leaves, and last whether the loop goes on."""
-        graph, slots = self._graph, self._slots
+        """The leaves of the next state."""
+        graph, slots = self._graph, self.slots
         with place.entered():
             for slot in slots.tensors():
                 raw = tf.compat.v1.placeholder(slot.start.dtype, [dim.size for dim in slot.dims])
@@ -129,48 +166,32 @@ class Loop:
         def grown(index: int, array: TensorArray) -> TensorArray:
             return TensorArray(array.tensor_template, is_being_grown=True)
 
-        state = self._body(self._state(lambda slot: graph.tensor(Entry(slot.name, place)), grown))
+        state = self._body(self.state(lambda slot: graph.tensor(Entry(slot.name, place)), grown))
         leaves = _leaves_like(state, self._initial, "the states before and after the body of rf.while_loop")
-        return [*leaves, self._condition(tree.unflatten_as(self._initial, leaves))]
+        return self._with_condition(leaves)
 
-    def _state(self, value: Callable[[Slot], Tensor], array: Callable[[int, TensorArray], TensorArray]) -> Any:
+    def state(self, value: Callable[[Slot], Tensor], array: Callable[[int, TensorArray], TensorArray]) -> Any:
+        """The nest of the state, with the `value` of each slot and what `array` makes of each TensorArray."""
+
         def leaf(index: int, old: Any) -> Any:
-            slot = self._slots.of_leaf.get(index)
+            slot = self.slots.of_leaf.get(index)
             if slot is None:
                 return array(index, old) if isinstance(old, TensorArray) else old
-            return slot.dims[0] if isinstance(old, Dim) else _marked_like(value(slot), old, self._slots.renamed())
+            return slot.dims[0] if isinstance(old, Dim) else _marked_like(value(slot), old, self.slots.renamed())
 
-        return tree.unflatten_as(self._initial, [leaf(*pair) for pair in enumerate(self._leaves[:-1])])
+        return tree.unflatten_as(self._initial, [leaf(*pair) for pair in enumerate(tree.flatten(self._initial))])
 
-    def _stacks(self, place: Place, following: Sequence[Any]) -> dict[str, tuple[list[Dim], str, str]]:
+    def _stacks(self, following: Sequence[Any]) -> dict[str, tuple[list[Dim], str, str]]:
         stacks = {}
         for index, (old, new) in enumerate(zip(self._leaves, following, strict=True)):
             if isinstance(old, TensorArray):
                 if not new.is_being_grown or len(new.items) > 1:
-                    raise UserError("a loop can push at most one item in each iteration to a TensorArray of its state.")
+                    raise needs_eager(
+                        "a loop of a graph can push at most one item in each iteration to a TensorArray of its state.",
+                        "Use an array for each.",
+                    )
                 for item in new.items:
-                    stacks[f"stack{index}"] = list(item.dims), item.dtype, _name_in(self._graph, place, item)
-            elif index not in self._slots.of_leaf and old != new:
+                    stacks[f"stack{index}"] = list(item.dims), item.dtype, self.name_of(item)
+            elif index not in self.slots.of_leaf and old != new:
                 raise UserError(f"{old!r} in the state of rf.while_loop is no tensor, so it cannot become {new!r}.")
         return stacks
-
-    def _finish(self, place: Place, state: dict[str, Any], stacks: dict[str, Any]) -> Any:
-        graph, slots, steps = self._graph, self._slots, Dim(None, name="steps")
-        entry = _add(
-            graph,
-            "while_loop",
-            [place],
-            initial={slot.name: slots.first_value(slot) for slot in slots.tensors()},
-            body=place.layers,
-            state=state,
-            condition=slots.of_leaf[len(self._leaves) - 1].name,
-            lengths={dim: (sizes.name, width.name) for dim, (sizes, width) in slots.lengths.items()},
-            stacks=stacks,
-            steps_dim=steps,
-        )
-
-        def grown(index: int, array: TensorArray) -> TensorArray:
-            new = [(graph.tensor(entry, f"stack{index}"), steps)] if f"stack{index}" in stacks else []
-            return dataclasses.replace(array, stretches=[*array.parts(), *new], items=())
-
-        return self._state(lambda slot: graph.tensor(entry, slot.name), grown)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from returnn_tf.frontend.eager.arrays import infer, made, width
+from returnn_tf.frontend.numpy_backend.arrays import infer, made, width
 from returnn_tf.frontend.tensor import Tensor
 from returnn_tf.network.initializers import parse_initializer
 from returnn_tf.tensor import Dim
@@ -26,9 +26,12 @@ def constant(*, value: Any, shape: Sequence[Dim], dtype: str) -> Tensor:
     return made(np.broadcast_to(value, [width(dim) for dim in shape]).copy(), shape, dtype)
 
 
-def random(*, shape: Sequence[Dim], distribution: str, dtype: str) -> Tensor:
+def random(
+    *, shape: Sequence[Dim], distribution: str, dtype: str, static: bool = False, seed: Sequence[int] = ()
+) -> Tensor:
     draw = parse_initializer(distribution if distribution == "truncated_normal" else f"random_{distribution}")
-    return made(draw([width(dim) for dim in shape] or [1], _generator)[... if shape else 0], shape, dtype)
+    source = np.random.default_rng([each % 2**64 for each in seed]) if static else _generator
+    return made(draw([width(dim) for dim in shape] or [1], source)[... if shape else 0], shape, dtype)
 
 
 def range_in_axis(*, axis: Dim) -> Tensor:

@@ -7,11 +7,32 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from returnn_tf.base import UserError
-from returnn_tf.frontend.eager.arrays import grouped, infer, is_known, limits, made, sizes, ungrouped, values, width
+from returnn_tf.frontend.numpy_backend.arrays import (
+    grouped,
+    infer,
+    is_known,
+    limits,
+    made,
+    sizes,
+    ungrouped,
+    values,
+    width,
+)
 from returnn_tf.frontend.tensor import Tensor
 from returnn_tf.tensor import Dim
 
-__all__ = ["crop", "expand_dims", "gather", "join", "reinterpret_data", "reshape", "scatter_nd", "top_k", "transpose"]
+__all__ = [
+    "crop",
+    "expand_dims",
+    "gather",
+    "join",
+    "reinterpret_data",
+    "reshape",
+    "scatter_nd",
+    "split",
+    "top_k",
+    "transpose",
+]
 
 
 def _replaced(dims: Sequence[Dim], old: Dim, *new: Dim) -> list[Dim]:
@@ -33,7 +54,7 @@ def reshape(x: Tensor, *, in_dims: Sequence[Dim], out_dims: Sequence[Dim]) -> Te
     return ungrouped(values(x, [*before, *in_dims, *after]), [*before, *out_dims, *after])
 
 
-def reinterpret_data(x: Tensor, *, set_dim_tags: Mapping[Dim, Dim]) -> Tensor:
+def reinterpret_data(x: Tensor, *, set_dim_tags: Mapping[Dim, Dim], reads_padding: bool = False) -> Tensor:
     for old, new in set_dim_tags.items():
         if sizes(old).dims or not (is_known(new) and sizes(new).dims):
             infer(new, sizes(old), width(old))
@@ -49,6 +70,11 @@ def crop(x: Tensor, *, axis: Dim, start: int, new_dim: Dim, value: float) -> Ten
     kept = array[max(start, 0) :][: max(len(result) - left, 0)]
     result[left : left + len(kept)] = kept
     return made(np.moveaxis(result, 0, x.dims.index(axis)), _replaced(x.dims, axis, new_dim))
+
+
+def split(x: Tensor, *, axis: Dim, out_dims: Sequence[Dim]) -> list[Tensor]:
+    arrays = np.split(values(x), np.cumsum([width(dim) for dim in out_dims[:-1]]), x.dims.index(axis))
+    return [x, *(made(array, _replaced(x.dims, axis, dim)) for array, dim in zip(arrays, out_dims, strict=True))]
 
 
 def join(*sources: Tensor, axes: Sequence[Dim], new_dim: Dim) -> Tensor:

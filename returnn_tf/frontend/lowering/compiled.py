@@ -14,23 +14,36 @@ from returnn_tf import tensor as core
 from returnn_tf.base import UserError
 from returnn_tf.frontend import lengths
 from returnn_tf.frontend.backend import preferring_numpy
-from returnn_tf.frontend.eager import arrays
 from returnn_tf.frontend.functions.shapes import laid_out
-from returnn_tf.frontend.graph.backend import LayerGraph
+from returnn_tf.frontend.lowering.backend import LayerGraph
 from returnn_tf.frontend.module import Module
+from returnn_tf.frontend.numpy_backend import arrays
 from returnn_tf.frontend.run_context import RunCtx, running
 from returnn_tf.frontend.tensor import Tensor
 from returnn_tf.network import VariableStore
 from returnn_tf.tensor import Dim
-from returnn_tf.tensor.tracing import custom_gradients_released
+from returnn_tf.tensor.tf_internals import custom_gradients_released
 
 __all__ = ["compile"]
 
 
 def compile(function: Callable[..., Any], *examples: Any, model: Module | None = None, train: bool = False) -> Compiled:
-    """Trace `function` once, for arguments like `examples`: nests of NumPy-backed tensors and dims, of any lengths.
+    """Turn a function of rf tensors into a TensorFlow graph, without a config.
 
-    The parameters of `model` become variables, which start from their present values if they have any.
+    Args:
+        function: It is traced once.
+        examples: Arguments for it: nests of NumPy-backed tensors and dims. Later calls may have other lengths.
+        model: Its parameters become variables, which start from their present values if they have any.
+        train: The train flag.
+
+    Returns:
+        An object to call like the function. Its `net_dict` is the layer dict, and its `graph` the `tf.Graph`.
+
+    Example:
+        >>> x = rf.convert_to_tensor([-1.0, 2.0])
+        >>> compiled = rf.compile(rf.relu, x)
+        >>> compiled(x).raw_tensor.tolist()
+        [0.0, 2.0]
     """
     importlib.import_module("returnn_tf.layers")  # by name, because rf knows the layer classes only by their names
     return Compiled(function, examples, model, train)
@@ -49,7 +62,7 @@ class Compiled:
         spec = tree.map_structure(lambda x: tf.TensorSpec(x.batch_shape, x.dtype), fed)
 
         def trace(values: list[tf.Tensor], extents: list[Any], step: tf.Tensor) -> Any:
-            settings = {"behavior_version": rf.behavior_version(), "exact_dims": True}
+            settings = {"behavior_version": rf.behavior_version(), "exact_dims": True, "mask_padding": False}
             with core.RunContext(self.store, train=train, step=step, **settings) as run:  # type: ignore[arg-type]
                 inputs = {f"input{i}": core.Tensor(raw, x.dims) for i, (raw, x) in enumerate(zip(values, fed[0]))}  # noqa: B905
                 for index, dim in enumerate(_dynamic(self._dims)):

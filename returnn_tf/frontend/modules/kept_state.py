@@ -19,9 +19,26 @@ _keeper: ContextVar[Keeper | None] = ContextVar("keeper of state", default=None)
 
 
 def with_kept_state(function: Stateful, *, initial_state: Any, spatial_dim: rf.Dim) -> Any:
-    """The output of `function(state) -> (output, new state)`, which runs along `spatial_dim`.
+    """Run a language model so that a graph for RASR keeps its state from one call to the next.
 
-    It starts from `initial_state`. Only in a graph for RASR does it go on from the state that the last call has left.
+    Everywhere else, each call starts from `initial_state`.
+
+    Args:
+        function: `function(state)` gives the output and the new state.
+        initial_state: The state before the first label, a nest of tensors and dims.
+        spatial_dim: The dim of the labels that one call reads.
+
+    Returns:
+        The output of `function`.
+
+    Example:
+        >>> time = rf.Dim(3, name="time")
+        >>> x = rf.convert_to_tensor([1, 2, 3], dims=[time])
+        >>> def running_sum(total):
+        ...     return total + rf.cumsum(x, spatial_dim=time), total + rf.reduce_sum(x, axis=time)
+        >>> y = rf.with_kept_state(running_sum, initial_state=rf.convert_to_tensor(10), spatial_dim=time)
+        >>> y.raw_tensor.tolist()
+        [11, 13, 16]
     """
     keeper = _keeper.get()
     return keeper(function, initial_state, spatial_dim) if keeper else function(initial_state)[0]

@@ -46,6 +46,12 @@ class Slots:
     def renamed(self) -> dict[Dim, Dim]:
         return {start: dim for dim, start in self._starts.items()}
 
+    def make_dynamic(self, dim: Dim) -> None:
+        """Let the state say how long `dim` is, whether or not the body changes it."""
+        dynamic = self._dim_for((dim, Dim(None)), {})
+        for slot in self.of_leaf.values():
+            slot.dims = [dynamic if each is dim else each for each in slot.dims]
+
     def first_value(self, slot: Slot) -> Tensor:
         dims = [self._starts.get(dim, dim) for dim in slot.dims]
         return laid_out(slot.start, dims)

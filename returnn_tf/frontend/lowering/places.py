@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import numbers
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, NoReturn
 
+import numpy as np
 import tensorflow as tf
 
+from returnn_tf.frontend.backend import needs_eager
+from returnn_tf.frontend.eager.values import HOST
 from returnn_tf.frontend.tensor import Tensor
 from returnn_tf.tensor import Dim, current_run
 
@@ -42,13 +46,39 @@ class Place:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Entry:
-    """The `raw_tensor` of a tensor in a graph: the name of a layer."""
+class Entry(np.lib.mixins.NDArrayOperatorsMixin):
+    """The `raw_tensor` of a tensor in a graph: the name of a layer.
+
+    It has no value yet, so Python code that tries to read one ends the trace with `EagerOnly`.
+    """
 
     name: str
     place: Place
 
+    device = HOST
+
     def like(self, template: Tensor) -> Tensor:
         tensor = template.copy_template(self.name)
-        tensor.raw_tensor = self
+        tensor._raw = self
         return tensor
+
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise needs_eager("a tensor is part of a graph, so Python cannot read its value.")
+
+    __bool__ = __int__ = __float__ = __index__ = __array__ = __array_ufunc__ = __str__ = __format__ = _refuse
+    __len__ = __iter__ = __getitem__ = __setitem__ = _refuse
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        self._refuse()
+
+    def __eq__(self, other: object) -> bool:
+        if self is not other and isinstance(other, Entry | numbers.Number | str | np.generic | np.ndarray):
+            self._refuse()
+        return self is other
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = object.__hash__

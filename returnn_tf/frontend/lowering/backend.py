@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
-
-import tensorflow as tf
+from typing import TYPE_CHECKING, Any
 
 import returnn_tf.frontend as rf
 from returnn_tf import tensor as core
 from returnn_tf.base import UserError
 from returnn_tf.frontend import lengths
-from returnn_tf.frontend.backend import building, preferring_numpy
-from returnn_tf.frontend.eager import arrays
-from returnn_tf.frontend.graph import control
-from returnn_tf.frontend.graph.places import Entry, Place
+from returnn_tf.frontend.backend import SearchProblem, building, needs_eager, preferring_numpy
+from returnn_tf.frontend.lowering import control, search
+from returnn_tf.frontend.lowering.places import Entry, Place
 from returnn_tf.frontend.module import Module
+from returnn_tf.frontend.numpy_backend import arrays
 from returnn_tf.frontend.parameter import Parameter
+from returnn_tf.frontend.precision import policy_applied
+from returnn_tf.frontend.settings import current_settings
 from returnn_tf.frontend.tensor import Tensor
 from returnn_tf.network.assembly import Assembly
-from returnn_tf.network.graph import Node
 from returnn_tf.tensor import Dim
+from returnn_tf.tensor.target import Site
+from returnn_tf.tensor.tf_internals import scratch_graph
+
+if TYPE_CHECKING:
+    from returnn_tf.frontend.run_context import Loss
 
 _PURE = ("length", "range_in_axis", "global_train_step")
 """Primitives without inputs, of which a graph needs only one for each dim."""
@@ -34,19 +38,28 @@ class LayerGraph:
     """One layer dict in the making, in the current run context.
 
     `inputs` describes the data, and `read` gives one key of it, with its dims bound, when that is first used.
+    For `is_stepwise`, see `Graph`.
     """
 
+    is_eager = False
+
     def __init__(
-        self, model: Module | None, inputs: Mapping[str, core.Template], read: Callable[[str], core.Tensor]
+        self,
+        model: Module | None,
+        inputs: Mapping[str, core.Template],
+        read: Callable[[str], core.Tensor],
+        *,
+        is_stepwise: bool = False,
     ) -> None:
+        self.owns_hypotheses = not is_stepwise
         self.assembly = Assembly()
         self.top = Place(None)
-        self.nodes: list[Node] = []
-        self.keys_read: list[str] = []
+        self.failure: UserError | None = None  # see `needs_eager`
+        self._keys_read: set[str] = set()
         self._places, self._target = [self.top], self.top
         self._inputs, self._read = inputs, read
         self._key_of = {dim: key for key in reversed(list(inputs)) for dim in inputs[key].dims if dim.size is None}
-        self._paths = {id(parameter): path for path, parameter in model.named_parameters()} if model else {}
+        self._paths = parameter_paths(model)
         self._numbers = itertools.count()
 
     @contextmanager
@@ -55,11 +68,13 @@ class LayerGraph:
         try:
             with building(self), preferring_numpy(False):
                 yield
+            if self.failure:
+                raise self.failure
         finally:
             self.top.close()
 
-    def input(self, key: str) -> Tensor:
-        like = self._inputs[key]
+    def input(self, key: str, like: core.Template | None = None) -> Tensor:
+        like = like or self._inputs[key]
         marks = {"sparse_dim": like.sparse_dim, "feature_dim": like.feature_dim}
         return Entry(f"data:{key}", self.top).like(Tensor(key, like.dims, like.dtype, **marks))
 
@@ -103,16 +118,15 @@ class LayerGraph:
         place.captured.update({entry.name: entry for entry in inputs if entry.place is not place})
         entry = Entry(name or self.new_name(kind), place)
         new_dims = [dim for dim in dims if not self.knows(dim)]
-        with place.entered():
-            node = self._built(entry.name, layer)
+        with place.entered(), policy_applied(place.run):
+            self._build(entry, layer)
         place.layers[entry.name] = layer
         place.definers.update({dim: entry for dim in new_dims if place.run.is_bound(dim)})
-        self.nodes += [node] if place is self.top else []
         return entry
 
-    def _built(self, name: str, layer: dict[str, Any]) -> Node:
+    def _build(self, entry: Entry, layer: dict[str, Any]) -> None:
         try:
-            return self.assembly.add(name, layer)
+            self.assembly.add(entry.name, layer, is_trial=entry.place is not self.top)
         except UserError as error:
             # The user wrote a call, not a layer. Without a place, the error gets the line of that call.
             error.message, error.where = f"{error.message} (in a {layer['class']!r} layer)", []
@@ -125,6 +139,9 @@ class LayerGraph:
         entry = Entry(f"{entry.name}/{part}", entry.place) if part else entry
         value = self.assembly[entry.name]
         return Tensor.holding(entry, value.dims, value.dtype, entry.name)
+
+    def tensor_of(self, raw: Entry) -> Tensor:
+        return self.tensor(self.entry(Tensor.holding(raw, (), "float32", raw.name)))
 
     def entry(self, x: Tensor) -> Entry:
         """The layer that holds `x`. An array becomes a constant."""
@@ -159,10 +176,10 @@ class LayerGraph:
             lengths.declared.update({} if saved is None else {dim: saved})
 
     def _read_input(self, key: str) -> None:
-        if key not in self.keys_read:
-            self.keys_read.append(key)
+        if key not in self._keys_read:
+            self._keys_read.add(key)
             with self.top.entered():
-                self.assembly.give(f"data:{key}", self._read(key))
+                self.assembly.give_data(key, self._read(key))
             for dim in self._inputs[key].dims:
                 self.top.definers.setdefault(dim, Entry(f"data:{key}", self.top))
 
@@ -177,7 +194,7 @@ class LayerGraph:
     def knows(self, dim: Dim) -> bool:
         if dim.size is not None or dim in self._key_of or any(dim in place.definers for place in self._places):
             return True
-        return _has_constant_lengths(dim) or (dim.formula is not None and all(map(self.knows, _operands(dim))))
+        return lengths.is_declared(dim) or (dim.formula is not None and all(map(self.knows, lengths.operands(dim))))
 
     def _definers(self, dim: Dim) -> list[Entry]:
         """The entries that give `dim` its lengths. There are none if it has none yet."""
@@ -188,29 +205,34 @@ class LayerGraph:
                 return [place.definers[dim]]
         if dim in self._key_of:
             self._read_input(self._key_of[dim])
-        elif _has_constant_lengths(dim):
+        elif lengths.is_declared(dim):
             self._import_lengths(dim)
         else:
-            return [entry for operand in _operands(dim) for entry in self._definers(operand)]
+            return [entry for operand in lengths.operands(dim) for entry in self._definers(operand)]
         return self._definers(dim)
 
     def length(self, dim: Dim, with_padding: bool) -> Tensor:
         return self.apply("length", (), {"axis": dim, "with_padding": with_padding}, ())[0]
 
     def value_of(self, parameter: Parameter) -> Entry:
-        return self.top.memo.get(("assigned", id(parameter))) or self._variable(parameter)
+        assigned = self.top.memo.get(("assigned", id(parameter)))
+        return self._variable(parameter) if assigned is None else assigned
 
     def _variable(self, parameter: Parameter) -> Entry:
-        path = self._paths.get(id(parameter))
-        if path is None:
-            raise UserError(f"{parameter} is no attribute of the model.", "Make all parameters in __init__.")
-        if parameter.dtype != "float32":
-            raise UserError(f"the parameter {path!r} is {parameter.dtype}, but only float32 is implemented.")
+        path = path_of(parameter, self._paths)
+        if parameter.dtype != "float32" and "int" not in parameter.dtype and parameter.dtype != "bool":
+            message = (
+                f"the parameter {path!r} is {parameter.dtype}, but only float32, integers and bools are implemented."
+            )
+            raise UserError(message)
 
         def make() -> Entry:
             options = {"shape": list(parameter.dims), "init": parameter.initial_spec(), "param_name": "param"}
             options |= {"name_scope": path.replace(".", "/"), "trainable": parameter.is_trained}
-            options |= {"L2": parameter.weight_decay / 2} if parameter.weight_decay else {}
+            options |= {} if parameter.dtype == "float32" else {"dtype": parameter.dtype}
+            options |= {"non_critical_for_restore": True} if parameter.non_critical_for_restore else {}
+            if parameter.weight_decay and current_settings().has_net_dict_rules:  # The other engines never read it.
+                options["L2"] = parameter.weight_decay / 2
             with self.at(None):
                 return self.add("variable", (), options, f"{path.replace('/', '.')}.param")
 
@@ -218,16 +240,26 @@ class LayerGraph:
 
     def assign(self, parameter: Parameter, value: Tensor) -> None:
         if self.place() is not None:
-            raise UserError("assigning to a parameter in a loop or branch is not implemented.", "Return the value.")
+            raise needs_eager("a parameter is assigned to in a loop or branch.", "Return the value.")
         entry = self.add("variable_assign", (), {"var": self._variable(parameter), "value": rf.stop_gradient(value)})
         self.top.memo["assigned", id(parameter)] = entry
         self.top.effects.append(entry)
+
+    def watch(self, x: Tensor) -> None:
+        if x.is_eager:  # Equal scalars would share one constant, and so one gradient.
+            x._raw = self._constant(x)
+
+    def gradient(self, y: Tensor, x: Tensor) -> Tensor:
+        return self.tensor(self.add("gradient", (), {"y": y, "x": x}))
 
     def cond(self, condition: Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
         return control.branch(self, condition, if_true, if_false)
 
     def while_loop(self, condition: Callable[[Any], Tensor], body: Callable[[Any], Any], initial: Any) -> Any:
-        return control.Loop(self, condition, body, initial).build()
+        return control.while_loop(self, condition, body, initial)
+
+    def beam_search(self, problem: SearchProblem) -> tuple[Tensor, Tensor, Dim]:
+        return search.beam_search(self, problem)
 
     def place(self) -> Place | None:
         return None if self._target is self.top else self._target
@@ -245,7 +277,7 @@ class LayerGraph:
     def body(self) -> Iterator[Place]:
         """Write the dict of a loop or branch. It is built in a scratch graph, only so that its dims are known."""
         outer = self._places[-1]
-        with outer.entered(), tf.__internal__.FuncGraph("scratch").as_default(), outer.run.scope():
+        with outer.entered(), scratch_graph(), outer.run.scope(), outer.run.at(Site(is_scratch=True)):
             place = Place(outer)
         self._places.append(place)
         try:
@@ -253,6 +285,13 @@ class LayerGraph:
                 yield place
         finally:
             self._places.pop().close()
+
+    def add_loss(self, name: str, loss: Loss) -> None:
+        options = {key: getattr(loss, key) for key in ("count", "as_error", "use_normalized_loss")}
+        self.finished(loss.total, name, loss="counted", loss_scale=loss.scale, loss_opts=options)
+
+    def add_output(self, name: str, x: Tensor) -> None:
+        self.finished(x, name, is_output_layer=True)
 
     def finished(self, x: Tensor, name: str, **options: Any) -> None:
         """Make `x` the result `name` of the dict, which then also needs all checks and assignments."""
@@ -265,9 +304,17 @@ class LayerGraph:
         self.add("identity", [x], {"after": self.top.effects[:], **options}, name)
 
 
-def _has_constant_lengths(dim: Dim) -> bool:
-    return dim in lengths.declared and lengths.declared[dim].has_value
+def parameter_paths(model: Module | None) -> dict[int, str]:
+    """The attribute path of each parameter, by its id."""
+    return {id(parameter): path for path, parameter in model.named_parameters()} if model is not None else {}
 
 
-def _operands(dim: Dim) -> Iterable[Dim]:
-    return [operand for operand in dim.formula.operands if isinstance(operand, Dim)] if dim.formula else []
+def path_of(parameter: Parameter, paths: Mapping[int, str]) -> str:
+    if id(parameter) not in paths:
+        raise UserError(f"{parameter} is no attribute of the model.", "Make all parameters in __init__.")
+    return paths[id(parameter)]
+
+
+def variable_name(path: str) -> str:
+    """The name in the store, and in a checkpoint, of the parameter at an attribute path."""
+    return f"{path.replace('.', '/')}/param"

@@ -23,7 +23,13 @@ def made(array: Any, dims: Iterable[Dim], dtype: str | None = None) -> Tensor:
 
 def values(x: Tensor, dims: Sequence[Dim] | None = None) -> np.ndarray:
     """The array in the order `dims`, with an axis of size 1 for each dim that it lacks."""
-    return x.copy_compatible_to_dims_raw(x.dims if dims is None else dims)
+    dims = x.dims if dims is None else dims
+    if not x.has_value:
+        raise UserError(f"{x} has no array: it is empty.")
+    if not x.dims_set <= set(dims):
+        raise UserError(f"{x} does not fit into the dims {list(dims)}.")
+    array = np.asarray(x.raw_tensor).transpose([x.dims.index(dim) for dim in dims if dim in x.dims])
+    return np.expand_dims(array, [axis for axis, dim in enumerate(dims) if dim not in x.dims])
 
 
 def grouped(x: Tensor, *groups: Sequence[Dim]) -> np.ndarray:

@@ -44,10 +44,23 @@ class _Place(NamedTuple):
 
 
 class PyTracer:
-    """While entered, records each value that a local variable of `funcs_to_trace_list` takes.
+    """While entered, records each value that the local variables of some functions take.
 
-    `captured_locals[function][call][name]` is the list of these. `capture_type` says which types count: by default
-    rf tensors and the arrays of NumPy and PyTorch. Arrays are copied, so a change in place gives a new value.
+    `captured_locals[function][call][name]` is the list of a variable's values. Arrays are copied, so a change in place
+    gives a new value.
+
+    Args:
+        funcs_to_trace_list: The Python functions. For a module, give its class's `__call__` or `forward`.
+        capture_type: The types to record; by default rf tensors and the arrays of NumPy and PyTorch.
+
+    Example:
+        >>> def double(x):
+        ...     y = x * 2
+        ...     return y
+        >>> with rf.PyTracer([double]) as trace:
+        ...     _ = double(rf.convert_to_tensor([1, 2]))
+        >>> trace.captured_locals[double][0]["y"][-1].raw_tensor.tolist()
+        [2, 4]
     """
 
     def __init__(self, funcs_to_trace_list: Iterable[_Function], capture_type: Any = None) -> None:
@@ -101,11 +114,29 @@ def compare_traces(
     rtol: float = 1e-4,
     atol: float = 1e-5,
 ) -> None:
-    """Raise an AssertionError that names the first variable of `ours` whose values differ in `theirs`.
+    """Raise an AssertionError that names the first variable whose values differ between two traces.
 
     The functions pair up by their position in the two lists, and their variables by name. Of a variable that was
-    assigned more often on one side, only the last value counts. Their axes are in the order of ours, unless `layouts`
-    gives the dims for a name. Padding does not count.
+    assigned more often on one side, only the last value counts. Padding does not count.
+
+    Args:
+        ours: The trace of rf code, run on NumPy.
+        theirs: The trace of code for NumPy or PyTorch.
+        layouts: For a variable's name, the dims of their array. By default their axes are in the order of ours.
+        rtol: The relative tolerance.
+        atol: The absolute tolerance.
+
+    Example:
+        >>> def activate(x):
+        ...     y = rf.relu(x) if isinstance(x, rf.Tensor) else np.abs(x)
+        ...     return y
+        >>> with rf.PyTracer([activate]) as ours:
+        ...     _ = activate(rf.convert_to_tensor([-1, 2]))
+        >>> with rf.PyTracer([activate]) as theirs:
+        ...     _ = activate(np.array([-1, 2]))
+        >>> rf.compare_traces(ours, theirs)
+        Traceback (most recent call last):
+        AssertionError: 'y' (value 0) in call 0 of activate differs ...
     """
     if len(ours.functions) != len(theirs.functions):
         raise UserError(f"the traces are of {len(ours.functions)} and {len(theirs.functions)} functions.")
@@ -116,10 +147,25 @@ def compare_traces(
 def check_py_traces_rf_to_pt_equal(
     trace_rf: _Locals, trace_pt: _Locals, checks: Sequence[Any], *, rtol: float = 1e-4, atol: float = 1e-5
 ) -> None:
-    """`compare_traces` for two `captured_locals` and a list of (our place, their place, their layout).
+    """Compare listed pairs of variables from two traces, for code whose names differ.
 
-    A place is (function, call, name, which value). A layout is None, a list of dims or of names of our variables that
-    hold them, or a function that turns their array into an rf tensor.
+    Args:
+        trace_rf: The `captured_locals` of rf code, run on NumPy.
+        trace_pt: Those of code for PyTorch or NumPy.
+        checks: A list of (our place, their place, their layout). A place is (function, call, name, which value). A
+            layout is None, a list of dims or of names of our variables that hold them, or a function that turns their
+            array into an rf tensor.
+        rtol: The relative tolerance.
+        atol: The absolute tolerance.
+
+    Example:
+        >>> def ours(x): ...
+        >>> def theirs(inputs): ...
+        >>> with rf.PyTracer([ours, theirs]) as trace:
+        ...     ours(rf.convert_to_tensor([1, 2]))
+        ...     theirs(np.array([1, 2]))
+        >>> checks = [((ours, 0, "x", -1), (theirs, 0, "inputs", -1), None)]
+        >>> rf.check_py_traces_rf_to_pt_equal(trace.captured_locals, trace.captured_locals, checks)
     """
     if not checks:
         raise UserError("there is nothing to compare: the traces have no variable in common.")
