@@ -8,14 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from returnn_tf.base.errors import UserError, located
+from returnn_tf.base.errors import UserError, located, unknown
 from returnn_tf.datasets.audio import graph_decoding
-from returnn_tf.datasets.audio.decoding import Audio, decode
+from returnn_tf.datasets.audio.decoding import Header, decode, read_header
 from returnn_tf.datasets.audio.features import ExtractAudioFeatures
 from returnn_tf.datasets.audio.perturbation import change_speed
+from returnn_tf.datasets.audio.samples import Audio, converted
 from returnn_tf.datasets.audio.stores import Store
 
 __all__ = ["Clip", "FeatureLoader"]
+
+_DECODERS = "default", "tensorflow-io"
 
 
 class Clip(NamedTuple):
@@ -33,43 +36,59 @@ class Clip(NamedTuple):
         with located(f"sequence {self.tag!r}"), located(self.store.where(self.file)):
             yield
 
+    def header(self) -> Header:
+        with self.blamed(), self.store.open(self.file) as file:
+            return read_header(file)
+
 
 class FeatureLoader:
     """Reads, decodes and analyses clips. It keeps the first `cache_bytes` of features for later epochs."""
 
-    def __init__(self, extractor: ExtractAudioFeatures, cache_bytes: float) -> None:
+    def __init__(self, extractor: ExtractAudioFeatures, cache_bytes: float, decoder: str) -> None:
         if cache_bytes and not extractor.is_deterministic:
             raise UserError(
                 "'cache_byte_size' would freeze what 'random_permute' or a function among the audio options does.",
                 "Remove one of them. 'speeds' works with the cache.",
             )
+        if decoder not in _DECODERS:
+            raise unknown("decoder", decoder, _DECODERS)
+        self._decodes_in_graph = decoder == "tensorflow-io"
+        if self._decodes_in_graph:
+            graph_decoding.require_decoder()
         self._extractor = extractor
         self._cache_bytes = cache_bytes
         self.clear()
 
     def clear(self) -> None:
-        self._cache: dict[tuple[Clip, float], np.ndarray] = {}
+        self._cache: dict[tuple[Clip, float, int | None], np.ndarray] = {}
         self._used_bytes = 0
 
-    def load(self, jobs: Sequence[tuple[Clip, float]]) -> Iterator[np.ndarray]:
+    def load(self, jobs: Sequence[tuple[Clip, float]], sample_rate: int | None) -> Iterator[np.ndarray]:
         """The features of each clip at its speed, lazily and in order, because they may draw random numbers."""
-        decoded = _decoded_ahead([clip for clip, speed in jobs if (clip, speed) not in self._cache])
+        missing = [clip for clip, speed in jobs if (clip, speed, sample_rate) not in self._cache]
+        decoded = _decoded_in_graph(missing) if self._decodes_in_graph else {}
         for clip, speed in jobs:
-            if (features := self._cache.get((clip, speed))) is None:
+            if (features := self._cache.get((clip, speed, sample_rate))) is None:
                 with clip.blamed():
-                    samples, sample_rate = decoded.get(clip) or decode(clip.store.read(clip.file))
-                    features = self._extractor.get_audio_features(change_speed(samples, speed), sample_rate, clip.tag)
+                    samples, rate = self._audio(clip, decoded.get(clip), sample_rate)
+                    samples = change_speed(samples, speed)
+                    features = self._extractor.get_audio_features(samples, rate, clip.tag)
+                    del samples  # They take more memory than the features, and the caller may not return soon.
                 if self._used_bytes + features.nbytes <= self._cache_bytes:
-                    self._cache[clip, speed] = features
+                    self._cache[clip, speed, sample_rate] = features
                     self._used_bytes += features.nbytes
             # A caller may change its array in place.
-            yield features.copy() if self._cache else features
+            yield features.copy() if (clip, speed, sample_rate) in self._cache else features
+
+    def _audio(self, clip: Clip, decoded: Audio | None, sample_rate: int | None) -> Audio:
+        if decoded:
+            return converted([decoded], sample_rate, mono=self._extractor.takes_mono)
+        with clip.store.open(clip.file) as file:
+            return decode(file, sample_rate, mono=self._extractor.takes_mono)
 
 
-def _decoded_ahead(clips: Sequence[Clip]) -> dict[Clip, Audio | None]:
+def _decoded_in_graph(clips: Sequence[Clip]) -> dict[Clip, Audio | None]:
     """A clip that fails here is read again in its turn, so that errors come in the order of the sequences."""
-    if len(clips) < 2 or not graph_decoding.is_available():
-        return {}
     try:
         contents = [clip.store.read(clip.file) for clip in clips]
     except UserError:

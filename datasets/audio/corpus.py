@@ -15,11 +15,13 @@ from returnn_tf.base.errors import UserError, located
 from returnn_tf.base.registry import check_options, keyword_options
 from returnn_tf.datasets.audio.clips import Clip, FeatureLoader
 from returnn_tf.datasets.audio.features import ExtractAudioFeatures
-from returnn_tf.datasets.cleaners import get_post_processor
-from returnn_tf.datasets.epoch_filter import EpochWiseFilter
-from returnn_tf.datasets.lazy import lazy
-from returnn_tf.datasets.on_demand import OnDemandDataset
+from returnn_tf.datasets.core.lazy import lazy
+from returnn_tf.datasets.core.on_demand import OnDemandDataset
+from returnn_tf.datasets.core.sample_rates import RateChoice, count_by_rate
+from returnn_tf.datasets.sampling.epoch_filter import EpochWiseFilter
+from returnn_tf.datasets.text.cleaners import get_post_processor
 from returnn_tf.datasets.vocabulary import Vocabulary, as_vocabulary
+from returnn_tf.datasets.vocabulary.text_encoder import spread_indices
 
 __all__ = ["AudioDataset"]
 
@@ -47,6 +49,7 @@ class AudioDataset(OnDemandDataset):
         targets_post_process: Any = None,
         speeds: Sequence[float] = (1.0,),
         cache_byte_size: float = 0,
+        decoder: str = "default",
         fixed_random_subset: float | None = None,
         fixed_random_subset_seed: int = 42,
         epoch_wise_filter: Any = None,
@@ -56,9 +59,14 @@ class AudioDataset(OnDemandDataset):
         super().__init__(**options)
         self._random = RandomState(1)
         self.feature_extractor = None if audio is None else _feature_extractor(audio, self._random)
-        self._loader = FeatureLoader(self.feature_extractor, cache_byte_size) if self.feature_extractor else None
+        self._loader = None
+        if self.feature_extractor:
+            self._loader = FeatureLoader(self.feature_extractor, cache_byte_size, decoder)
+            self.rate_choice = RateChoice(self.feature_extractor.sample_rate, self._count_by_rate)
         self.targets = None if targets is None else as_vocabulary(targets)
         self.targets_post_process = get_post_processor(targets_post_process)
+        if self.targets:
+            self._add_text_encoder("classes", self.targets, clean=self.targets_post_process, sample=self._sample_texts)
         self.epoch_wise_filter = EpochWiseFilter(epoch_wise_filter, more_options=self.more_filter_options)
         self._speeds = _checked_speeds(speeds)
         self._subset = _checked_subset(fixed_random_subset), fixed_random_subset_seed
@@ -114,6 +122,12 @@ class AudioDataset(OnDemandDataset):
         clip = self.clips[index]
         return f"{super().locate(index)}, {clip.store.where(clip.file)}"
 
+    def _count_by_rate(self) -> dict[int, float]:
+        return count_by_rate(len(self.clips), lambda index: self.clips[index].header().sample_rate)
+
+    def _sample_texts(self) -> list[str]:
+        return [self.clips[index].text for index in spread_indices(len(self.clips))]
+
     def _sort_lengths(self) -> np.ndarray:
         return np.array([clip.length for clip in self.clips], np.int64)
 
@@ -151,17 +165,18 @@ class AudioDataset(OnDemandDataset):
         for start in range(0, len(indices), _CLIPS_AT_ONCE):
             block = indices[start : start + _CLIPS_AT_ONCE]
             jobs = [(self.clips[index], float(self._speed_of_clip[index])) for index in block]
-            features = self._loader.load(jobs) if self._loader else None
-            for clip, _ in jobs:
+            with located(f"dataset {self.name!r}"):
+                features = self._loader.load(jobs, self.rate_choice.rate()) if self._loader else None
+            for index in block.tolist():
                 with located(f"dataset {self.name!r}"):
-                    data = ({"data": next(features)} if features else {}) | self._transcript(clip)
+                    data = ({"data": next(features)} if features else {}) | self._transcript(index)
                 yield data
 
-    def _transcript(self, clip: Clip) -> dict[str, np.ndarray]:
-        data = {}
+    def _transcript(self, index: int) -> dict[str, np.ndarray]:
+        clip, data = self.clips[index], {}
         if self.targets:
             with clip.blamed():
-                data["classes"] = np.array(self.targets.get_seq(self.targets_post_process(clip.text)), np.int32)
+                data["classes"] = np.array(self._text_encoders["classes"](clip.text, index), np.int32)
         if self.has_orth:
             data["orth"] = np.array(bytearray(clip.text.encode()), np.uint8)
         return data | {"raw": np.array(clip.text, object)}

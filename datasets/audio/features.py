@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import numbers
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,8 +15,11 @@ from numpy.random import RandomState
 from returnn_tf.base.errors import UserError, located
 from returnn_tf.base.files import PathLike, read_text
 from returnn_tf.base.registry import check_options, keyword_options
+from returnn_tf.base.text import split_lines, split_words
 from returnn_tf.datasets.audio.decoding import decode
 from returnn_tf.datasets.audio.perturbation import RandomPermute
+from returnn_tf.datasets.audio.samples import Audio, converted, mixed_down
+from returnn_tf.datasets.audio.signals import Signal, in_blocks, spans
 from returnn_tf.datasets.audio.spectra import FEATURES, Analysis
 
 __all__ = ["DELTA_WINDOW", "MIN_DEVIATION", "ExtractAudioFeatures"]
@@ -29,7 +33,7 @@ _Statistic = float | np.ndarray | PathLike | None
 
 
 class ExtractAudioFeatures:
-    """Samples to float32 frames. The options are in the order in which they act; docs/audio.md explains them."""
+    """Samples to float32 frames. The options are in the order in which they act; docs/guide/audio.md explains them."""
 
     def __init__(
         self,
@@ -52,7 +56,7 @@ class ExtractAudioFeatures:
         post_process: _Function | None = None,
         random_state: RandomState | None = None,
     ) -> None:
-        self.sample_rate = sample_rate
+        self.sample_rate = _checked_rate(sample_rate)
         self.num_channels = num_channels
         self.preemphasis = preemphasis
         self.peak_normalization = peak_normalization
@@ -98,6 +102,11 @@ class ExtractAudioFeatures:
         return not (self.random_permute or self.pre_process or self.post_process or callable(self.features))
 
     @property
+    def takes_mono(self) -> bool:
+        """Whether channels are mixed down first. A function of the config gets them all, and may mix them its way."""
+        return (self.num_channels or 1) == 1 and not self.pre_process and not callable(self.features)
+
+    @property
     def frame_shape(self) -> tuple[int, ...]:
         return *filter(None, [self.num_channels]), self.get_feature_dimension()
 
@@ -105,55 +114,51 @@ class ExtractAudioFeatures:
         return self.num_feature_filters * (1 + self.with_delta) * self.join_frames
 
     def get_audio_features_from_raw_bytes(self, raw_bytes: io.BytesIO, seq_name: str | None = None) -> np.ndarray:
-        return self.get_audio_features(*decode(raw_bytes.read()), seq_name)
+        return self.get_audio_features(*decode(raw_bytes.read(), self.sample_rate, mono=self.takes_mono), seq_name)
 
     def get_audio_features(self, audio: np.ndarray, sample_rate: int, seq_name: str | None = None) -> np.ndarray:
         """`audio` is [samples] or [samples, channels], and stays as it is."""
-        self._check_audio(audio, sample_rate)
-        frames = self._analysed(self._prepared(np.array(audio, np.float64), sample_rate), sample_rate)
-        frames = self._joined(self._normalized(self._with_deltas(frames)))
+        samples = audio if audio.dtype in (np.float32, np.float64) else audio.astype(np.float64)
+        samples, sample_rate = converted([Audio(samples, sample_rate)], self.sample_rate, mono=self.takes_mono)
+        channels = samples.size // len(samples)
+        if self.num_channels not in (None, channels) and not self.pre_process:
+            raise UserError(f"it has {channels} channels, but 'num_channels' is {self.num_channels}.")
+        frames = self._analysed(self._prepared(samples, sample_rate), sample_rate)
+        frames = self._with_deltas(frames)
+        self._normalize(frames)
+        frames = self._joined(frames)
         if self.post_process:
             frames = _checked("post_process", self.post_process(frames, seq_name=seq_name), self.frame_shape)
         return np.ascontiguousarray(frames, np.float32)
 
-    def _check_audio(self, audio: np.ndarray, sample_rate: int) -> None:
-        if self.sample_rate not in (None, sample_rate):
-            raise UserError(f"it has {sample_rate} Hz, but 'sample_rate' is {self.sample_rate}.", "Resample the file.")
-        if not len(audio):
-            raise UserError("it has no samples.")
-        # A function of the config may mix the channels down.
-        is_ours = not self.pre_process and not callable(self.features)
-        channels, expected = audio.size // len(audio), self.num_channels or 1
-        if is_ours and channels != expected:
-            hint = "Mix it down, or take all channels with 'features': 'raw' and 'num_channels'."
-            raise UserError(f"it has {channels} channels, not {expected}.", hint)
-
-    def _prepared(self, samples: np.ndarray, sample_rate: int) -> np.ndarray:
-        if self.preemphasis:
-            samples[1:] -= self.preemphasis * samples[:-1]
-        if self.peak_normalization:
-            samples /= np.abs(samples).max() or 1
+    def _prepared(self, samples: np.ndarray, sample_rate: int) -> Signal:
+        signal = Signal(samples, self.preemphasis, self.peak_normalization)
         if self.random_permute:
-            samples = self.random_permute(samples, self.random_state)
+            signal = Signal(self.random_permute(signal.part(0, len(signal)), self.random_state))
         if self.pre_process:
-            changed = self.pre_process(audio=samples, sample_rate=sample_rate, random_state=self.random_state)
-            samples = _checked("pre_process", changed, self.frame_shape[:-1] if np.ndim(changed) > 1 else ())
-        return samples
+            options = {"sample_rate": sample_rate, "random_state": self.random_state}
+            changed = self.pre_process(audio=signal.part(0, len(signal)), **options)
+            if isinstance(changed, np.ndarray) and changed.ndim == 2 and not self.num_channels:
+                changed = mixed_down(changed) if changed.shape[1:] == samples.shape[1:] else changed
+            signal = Signal(_checked("pre_process", changed, self.frame_shape[:-1] if np.ndim(changed) > 1 else ()))
+            if not len(signal):
+                raise UserError("the function 'pre_process' returned no samples.")
+        return signal
 
-    def _analysed(self, samples: np.ndarray, sample_rate: int) -> np.ndarray:
+    def _analysed(self, signal: Signal, sample_rate: int) -> np.ndarray:
+        """The frames, in an array of our own."""
         size = self.num_feature_filters
         if self.features == "raw":
-            return samples.reshape(len(samples), *self.frame_shape[:-1], 1)
+            return in_blocks(signal.part, len(signal)).reshape(len(signal), *self.frame_shape[:-1], 1)
         if callable(self.features):
-            options: dict[str, Any] = {"audio": samples, "sample_rate": sample_rate, "random_state": self.random_state}
+            options: dict[str, Any] = {"audio": signal.part(0, len(signal)), "sample_rate": sample_rate}
             options |= {"window_len": self.window_len, "step_len": self.step_len, "num_feature_filters": size}
-            return _checked("features", self.features(**options | self.feature_options), (size,))
+            frames = self.features(**options | {"random_state": self.random_state} | self.feature_options)
+            return _checked("features", frames, (size,)).astype(np.float64)
         window, step = int(self.window_len * sample_rate), int(self.step_len * sample_rate)
         if min(window, step) < 1 or self.window_len > 1:
             raise UserError("'window_len' (at most 1) and 'step_len' are in seconds, and must span at least a sample.")
-        return FEATURES[self.features](
-            Analysis(samples.ravel(), sample_rate, window, step, size), **self.feature_options
-        )
+        return FEATURES[self.features](Analysis(signal, sample_rate, window, step, size), **self.feature_options)
 
     def _with_deltas(self, frames: np.ndarray) -> np.ndarray:
         """Derivatives of a polynomial fitted to the frames around each (Savitzky and Golay, 1964)."""
@@ -161,24 +166,45 @@ class ExtractAudioFeatures:
             return frames
         if len(frames) < DELTA_WINDOW:
             raise UserError(f"it has {len(frames)} frames, but 'with_delta' needs {DELTA_WINDOW}.")
-        orders = range(1, self.with_delta + 1)
-        deltas = [scipy.signal.savgol_filter(frames, DELTA_WINDOW, order, order, axis=0) for order in orders]
-        return np.concatenate([frames, *deltas], axis=-1)
 
-    def _normalized(self, frames: np.ndarray) -> np.ndarray:
+        def with_deltas(start: int, stop: int) -> np.ndarray:
+            first = max(start - DELTA_WINDOW, 0)
+            around = frames[first : stop + DELTA_WINDOW].astype(np.float64)
+            orders = range(1, self.with_delta + 1)
+            deltas = [scipy.signal.savgol_filter(around, DELTA_WINDOW, order, order, axis=0) for order in orders]
+            return np.concatenate([around, *deltas], axis=-1)[start - first : stop - first]
+
+        return in_blocks(with_deltas, len(frames), frames[0].size)
+
+    def _normalize(self, frames: np.ndarray) -> None:
+        """In place."""
         if self.norm_mean is not None:
-            frames = frames - (frames.mean(axis=0) if isinstance(self.norm_mean, str) else self.norm_mean)
-        if isinstance(self.norm_std_dev, str):
-            return frames / np.maximum(frames.std(axis=0), MIN_DEVIATION)
-        return frames if self.norm_std_dev is None else frames / self.norm_std_dev
+            frames -= frames.mean(axis=0, dtype=np.float64) if isinstance(self.norm_mean, str) else self.norm_mean
+        if self.norm_std_dev is not None:
+            is_own = isinstance(self.norm_std_dev, str)
+            frames /= np.maximum(_deviation(frames), MIN_DEVIATION) if is_own else self.norm_std_dev
 
     def _joined(self, frames: np.ndarray) -> np.ndarray:
         """Neighbours side by side, each channel for itself. The last frame repeats to fill the last group."""
         if self.join_frames == 1:
-            return frames.astype(np.float32)
+            return frames.astype(np.float32, copy=False)
         filled = np.concatenate([frames, *[frames[-1:]] * (-len(frames) % self.join_frames)], dtype=np.float32)
         groups = filled.reshape(-1, self.join_frames, *frames.shape[1:])
         return np.moveaxis(groups, 1, -2).reshape(-1, *self.frame_shape)
+
+
+def _checked_rate(rate: object) -> int | None:
+    if rate is None:
+        return None
+    if not isinstance(rate, numbers.Real) or not 1 <= float(rate) < 2**31 or float(rate) % 1:
+        raise UserError(f"'sample_rate' is a whole number of Hz, such as 16000, not {rate!r}.")
+    return int(float(rate))
+
+
+def _deviation(frames: np.ndarray) -> np.ndarray:
+    """`frames.std(axis=0)`, without a copy of all frames."""
+    mean, blocks = frames.mean(axis=0, dtype=np.float64), spans(len(frames), frames[0].size)
+    return np.sqrt(sum(np.square(frames[start:stop] - mean).sum(axis=0) for start, stop in blocks) / len(frames))
 
 
 def _random_permute(options: bool | Mapping[str, Any] | None) -> RandomPermute | None:
@@ -210,7 +236,7 @@ def _statistic(option: str, value: _Statistic, size: int) -> np.ndarray | str | 
 
 
 def _numbers(path: PathLike) -> np.ndarray:
-    words = [word for line in read_text(path).splitlines() for word in line.partition("#")[0].split()]
+    words = [word for line in split_lines(read_text(path)) for word in split_words(line.partition("#")[0])]
     try:
         return np.array([float(word) for word in words])
     except ValueError as error:

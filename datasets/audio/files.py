@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
-import re
+import csv
+import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import soundfile
 
 from returnn_tf.base.errors import UserError
-from returnn_tf.base.files import PathLike, read_text, require_file
+from returnn_tf.base.files import PathLike, has_extension, read_text, require_file
+from returnn_tf.base.text import split_lines, split_words, trim
 from returnn_tf.datasets.audio.clips import Clip
 from returnn_tf.datasets.audio.corpus import AudioDataset
-from returnn_tf.datasets.audio.decoding import sound_errors
-from returnn_tf.datasets.audio.stores import Folder
-from returnn_tf.datasets.lazy import lazy
+from returnn_tf.datasets.audio.stores import Folder, visible_files
+from returnn_tf.datasets.core.lazy import lazy
 
 __all__ = ["AudioFileDataset"]
 
-_AUDIO_SUFFIXES = ".wav", ".flac", ".ogg", ".opus", ".mp3"
+_AUDIO_EXTENSIONS = (
+    *(".wav", ".wave", ".rf64", ".w64", ".aif", ".aiff", ".aifc", ".au", ".caf", ".sph", ".flac", ".wv", ".ape"),
+    *(".ogg", ".oga", ".opus", ".mp3", ".mp2", ".m4a", ".aac", ".webm", ".mka", ".wma", ".amr"),
+    *(".snd", ".nist", ".voc", ".tta", ".spx", ".mpga", ".m4b", ".weba", ".ac3", ".eac3", ".bwf", ".awb", ".3ga"),
+)
+_VIDEO_EXTENSIONS = ".mp4", ".m4v", ".mov", ".3gp", ".3g2", ".mkv", ".avi", ".wmv", ".asf"
+_DOCUMENT_EXTENSIONS = ".txt", ".md", ".rst", ".pdf", ".html", ".doc", ".docx", ".csv", ".tsv", ".json", ".xml", ".gz"
 
 
 class AudioFileDataset(AudioDataset):
@@ -40,27 +47,29 @@ class AudioFileDataset(AudioDataset):
         return clips
 
     def _clips_in_list(self) -> list[Clip]:
-        folder, clips = Folder(self.path.parent), []
-        for number, line in enumerate(read_text(self.path).split("\n"), start=1):
-            if not line.strip():
+        folder, clips = Folder(self.path.parent), list[Clip]()
+        for number, line in enumerate(split_lines(read_text(self.path)), start=1):
+            if not any(fields := _fields(line)):
                 continue
-            file, tab, text = line.partition("\t")
-            if not file.strip() or "\t" in text.strip() or (self.targets and not tab):
-                where = f"file {str(self.path)!r}, line {number}"
-                raise UserError(f"expected a file name, one tab and a transcript, found {line!r:.80}.", where=where)
-            clips.append(Clip(_field(file), _field(text), folder, _field(file)))
+            file, texts = fields[0], list(filter(None, fields[1:]))
+            is_heading = not clips and self.feature_extractor and not _is_clip(self.path.parent / file)
+            if not file or is_heading or len(texts) > 1 or (self.targets and len(fields) < 2):
+                raise UserError(
+                    f"expected a file name, one tab and a transcript, found {line!r:.80}.",
+                    "The list has just these two columns, and no header.",
+                    f"file {str(self.path)!r}, line {number}",
+                )
+            clips.append(Clip(file, "".join(texts), folder, file))
         return clips
 
     def _clips_in_folder(self) -> list[Clip]:
-        folder, clips = Folder(self.path), []
-        # Hidden files include the "._NAME.wav" that macOS leaves beside each file.
-        files = sorted(self.path.rglob("[!.]*"))
-        transcripts = {file.with_suffix(""): file for file in files if file.suffix.lower() == ".txt"}
-        for file in (file for file in files if file.suffix.lower() in _AUDIO_SUFFIXES):
-            name, transcript = file.relative_to(self.path).as_posix(), transcripts.get(file.with_suffix(""))
+        folder, clips, files = Folder(self.path), [], visible_files(self.path)
+        transcripts = {file.with_suffix(""): self.path / file for file in files if has_extension(file, ".txt")}
+        for file in _audio_files(files, transcripts):
+            name, transcript = file.as_posix(), transcripts.get(file.with_suffix(""))
             if self.targets and not transcript:
                 raise UserError(f"it has no transcript {file.stem + '.txt'!r} beside it.", where=folder.where(name))
-            clips.append(Clip(name, " ".join(read_text(transcript).split()) if transcript else "", folder, name))
+            clips.append(Clip(name, " ".join(split_words(read_text(transcript))) if transcript else "", folder, name))
         return clips
 
     def _sort_lengths(self) -> np.ndarray:
@@ -68,15 +77,31 @@ class AudioFileDataset(AudioDataset):
 
     @lazy
     def _centiseconds(self) -> np.ndarray:
-        return np.array([_duration(clip) * 100 for clip in self.clips], np.int64)
+        return np.array([clip.header().seconds * 100 for clip in self.clips], np.int64)
 
 
-def _field(text: str) -> str:
-    """Spreadsheets put some fields in quotes, and double the quotes inside."""
-    quoted = re.fullmatch(r'"((?:[^"]|"")*)"', text.strip())
-    return quoted[1].replace('""', '"') if quoted else text.strip()
+def _audio_files(files: list[Path], transcribed: Collection[Path]) -> list[Path]:
+    """Those of the best kind for each name without its extension: audio, or else video, or else what has a transcript.
+
+    So a video does not repeat the audio that was taken from it, and an unknown format is decoded or named in an error.
+    """
+    audio = [file for file in files if has_extension(file, *_AUDIO_EXTENSIONS)]
+    videos = [file for file in files if has_extension(file, *_VIDEO_EXTENSIONS)]
+    others = [file for file in files if not has_extension(file, *_DOCUMENT_EXTENSIONS, *_AUDIO_EXTENSIONS)]
+    for fallbacks in videos, [file for file in others if file.with_suffix("") in transcribed]:
+        taken = {file.with_suffix("") for file in audio} if fallbacks else set()
+        audio += [file for file in fallbacks if file.with_suffix("") not in taken]
+    return sorted(audio)
 
 
-def _duration(clip: Clip) -> float:
-    with clip.blamed(), sound_errors():
-        return soundfile.info(require_file(clip.store.path / clip.file)).duration
+def _is_clip(path: Path) -> bool:
+    return has_extension(path, *_AUDIO_EXTENSIONS, *_VIDEO_EXTENSIONS) or os.path.exists(path)
+
+
+def _fields(line: str) -> list[str]:
+    """Spreadsheets put some fields in quotes. Quotes that do not enclose a whole field are part of the text."""
+    try:
+        fields = next(csv.reader([line], "excel-tab", skipinitialspace=True, strict=True))
+    except csv.Error:
+        fields = ["".join(_fields(trim(field))) for field in line.split("\t")] if "\t" in line else [line]
+    return list(map(trim, fields))

@@ -1,28 +1,28 @@
-"""Decode many clips at once with tensorflow-io, on the threads of `tf.data`, where that package loads."""
+"""The option `"decoder": "tensorflow-io"`: decode many clips at once, on the threads of `tf.data`."""
 
 from __future__ import annotations
 
 import atexit
 import functools
-import importlib.util
-import logging
+import io
 import multiprocessing
-import sys
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import soundfile
 
 from returnn_tf.base.errors import UserError
-from returnn_tf.datasets.audio.decoding import Audio, open_clip
+from returnn_tf.datasets.audio import ogg, trailers
+from returnn_tf.datasets.audio.decoding import is_whole_by_header, refuse_unread_audio
+from returnn_tf.datasets.audio.samples import MAX_SAMPLES, Audio
 
-__all__ = ["decode_in_graph", "is_available"]
+__all__ = ["decode_in_graph", "require_decoder"]
 
-_log = logging.getLogger(__name__)
-
-# The encodings for which tensorflow-io gives the samples that soundfile gives.
+# The encodings for which tensorflow-io gives the samples that libsndfile gives.
 _CODECS = [("WAV", "PCM_16"), ("FLAC", "PCM_16"), ("OGG", "VORBIS")]
+_WHERE = "option 'decoder'"
 
 
 class _Header(NamedTuple):
@@ -31,21 +31,27 @@ class _Header(NamedTuple):
     sample_rate: int
 
 
-def is_available() -> bool:
-    """Never in a worker process, where TensorFlow's threads did not survive the fork, nor in a tool without it."""
-    return "tensorflow" in sys.modules and not multiprocessing.parent_process() and _decoder() is not None
+def require_decoder() -> Callable[..., Any]:
+    if multiprocessing.parent_process():
+        raise UserError("tensorflow-io cannot run in a worker process.", "Remove the option.", _WHERE)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return _decoder()
+    except (ImportError, NotImplementedError, AttributeError) as error:
+        hint = "It needs TensorFlow 2.16: pip install 'returnn-tf[io]'. Or remove the option."
+        raise UserError(f"tensorflow-io does not load: {error!s:.200}.", hint, _WHERE) from error
 
 
 def decode_in_graph(contents: Sequence[bytes]) -> list[Audio | None]:
-    """None marks a clip that is left to soundfile, which knows more encodings and explains what is wrong."""
+    """None marks a clip that is left to the default decoder, which knows more encodings and explains what is wrong."""
     import tensorflow as tf
 
     results: list[Audio | None] = [None] * len(contents)
-    headers = {index: header for index, content in enumerate(contents) if (header := _header(content))}
-    if not headers or not (decoder := _decoder()):
+    if not (headers := {index: header for index, content in enumerate(contents) if (header := _header(content))}):
         return results
     try:
-        decoded = decoder([contents[index] for index in headers], [header.codec for header in headers.values()])
+        decoded = require_decoder()([contents[index] for index in headers], [each.codec for each in headers.values()])
     except tf.errors.OpError:
         return results
     for (index, header), row in zip(headers.items(), decoded.numpy(), strict=True):
@@ -55,55 +61,24 @@ def decode_in_graph(contents: Sequence[bytes]) -> list[Audio | None]:
 
 
 def _header(content: bytes) -> _Header | None:
-    try:
-        with open_clip(content) as clip:
-            if (codec := (clip.format, clip.subtype)) in _CODECS and (
-                clip.format != "FLAC" or _is_intact(clip, content)
-            ):
-                return _Header(_CODECS.index(codec), (clip.frames, clip.channels), clip.samplerate)
-    except UserError:
-        pass
+    file = io.BytesIO(content)
+    with suppress(UserError, soundfile.LibsndfileError), soundfile.SoundFile(file) as clip:
+        codec = clip.format, clip.subtype
+        if codec not in _CODECS or clip.frames * clip.channels > MAX_SAMPLES or not is_whole_by_header(clip):
+            return None
+        if clip.format == "OGG" and len(ogg.links(io.BytesIO(content))) != 1:
+            return None
+        clip.seek(clip.frames - 1)  # tensorflow-io would wait for ever for the missing end of a FLAC file.
+        if len(clip.read(1)):
+            if clip.format == "FLAC":  # The seek may have led into a second file.
+                trailers.refuse_joined_file(file, 1)
+            refuse_unread_audio(clip, file)
+            return _Header(_CODECS.index(codec), (clip.frames, clip.channels), clip.samplerate)
     return None
 
 
-def _is_intact(flac: soundfile.SoundFile, content: bytes) -> bool:
-    """tensorflow-io turns a damaged FLAC frame into silence, and waits for ever for a missing one."""
-    if not content.startswith(b"fLaC") or not flac.frames:
-        return False
-    start, is_last = 4, False
-    while not is_last and start < len(content):  # Skip the blocks of metadata.
-        is_last = content[start] >= 0x80
-        start += 4 + int.from_bytes(content[start + 1 : start + 4], "big")
-    flac.seek(flac.frames - 1)
-    return len(flac.read(1)) == 1 and content[start : start + 1] == b"\xff" and _has_zero_crc(content[start:])
-
-
-def _has_zero_crc(frames: bytes) -> bool:
-    """Each frame ends with its CRC, so over GF(2) all of them together are a multiple of (x + 1)(x^15 + x + 1)."""
-    bits = int.from_bytes(frames, "big")
-    has_even_parity = bits.bit_count() % 2 == 0
-    while bits.bit_length() > 15:
-        # For k a power of two, x^(15 k) leaves the remainder x^k + 1.
-        k = 1 << ((bits.bit_length() - 1) // 15).bit_length() - 1
-        high = bits >> 15 * k
-        bits ^= high << 15 * k ^ high << k ^ high
-    return has_even_parity and not bits
-
-
 @functools.cache
-def _decoder() -> Callable[..., Any] | None:
-    if not importlib.util.find_spec("tensorflow_io"):
-        return None
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return _trace_decoder()
-    except (ImportError, NotImplementedError, AttributeError) as error:
-        _log.info("tensorflow-io does not load, so soundfile decodes the audio: %.200s", error)
-        return None
-
-
-def _trace_decoder() -> Callable[..., Any]:
+def _decoder() -> Callable[..., Any]:
     import tensorflow as tf
     import tensorflow_io as tfio
 

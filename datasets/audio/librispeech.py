@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import glob
 import logging
 import re
 from collections.abc import Iterator, Mapping
@@ -12,19 +11,20 @@ from typing import Any
 import numpy as np
 
 from returnn_tf.base.errors import UserError, unknown
-from returnn_tf.base.files import PathLike
+from returnn_tf.base.files import PathLike, has_extension
+from returnn_tf.base.text import split_lines, trim
 from returnn_tf.datasets.audio.clips import Clip
 from returnn_tf.datasets.audio.corpus import AudioDataset
-from returnn_tf.datasets.audio.stores import Folder, Store, Zip, read_member_text
-from returnn_tf.datasets.cleaners import get_post_processor
-from returnn_tf.datasets.epoch_filter import shortest_with_mean
-from returnn_tf.datasets.seq_lists import examples
+from returnn_tf.datasets.audio.stores import Folder, Store, Zip, is_hidden, read_member_text
+from returnn_tf.datasets.files.lists import examples
+from returnn_tf.datasets.sampling.epoch_filter import shortest_with_mean
+from returnn_tf.datasets.text.cleaners import get_post_processor
 
 __all__ = ["LibriSpeechCorpus"]
 
 _log = logging.getLogger(__name__)
 
-_LINE = re.compile(r"([0-9]+)-([0-9]+)-([0-9]+)(?:\s+(.*))?")
+_LINE = re.compile(r"([0-9]+)-([0-9]+)-([0-9]+)(?:\s+(.*))?", re.ASCII)
 _VOCABULARY_CLASSES = {"bpe": "BytePairEncoding", "chars": "CharacterTargets"}
 
 
@@ -53,8 +53,11 @@ class LibriSpeechCorpus(AudioDataset):
         self._clean = get_post_processor(orth_post_process)
         self._suffix = ".flac.ogg" if use_ogg else ".flac"
         self._tag_format = seq_tag_format
-        found = Path(path).glob(glob.escape(prefix) + ("*.zip" if use_zip else "*"))
-        self._parts = {part.stem if use_zip else part.name: part for part in found if part.is_dir() != use_zip}
+        found = [part for part in Path(path).glob("*") if part.name.startswith(prefix) and not is_hidden(part.name)]
+        if use_zip:
+            self._parts = {part.stem: part for part in found if has_extension(part, ".zip") and not part.is_dir()}
+        else:
+            self._parts = {part.name: part for part in found if part.is_dir()}
         if not self._parts:
             there = examples(sorted(entry.name for entry in Path(path).glob("*")))
             message = f"{str(path)!r} has no {'zip file' if use_zip else 'folder'} that starts with {prefix!r}."
@@ -71,13 +74,13 @@ class LibriSpeechCorpus(AudioDataset):
     def _numbered_clips(self, part: str, path: Path) -> Iterator[tuple[tuple[int, ...], Clip]]:
         store, root, transcripts = _open_part(part, path)
         for name in transcripts:
-            for number, line in enumerate(read_member_text(store, name).splitlines(), start=1):
-                if found := _LINE.fullmatch(line.strip()):
+            for number, line in enumerate(split_lines(read_member_text(store, name)), start=1):
+                if found := _LINE.fullmatch(trim(line)):
                     speaker, chapter, seq = ids = tuple(map(int, found.groups()[:3]))
                     text = self._clean(found[4] or "")
                     file = f"{root}/{speaker}/{chapter}/{speaker}-{chapter}-{seq:04}{self._suffix}"
                     yield ids, Clip(self._tag(part, speaker, chapter, seq), text, store, file, len(text))
-                elif line.strip():
+                elif trim(line):
                     message = f"expected SPEAKER-CHAPTER-NUMBER and the text, found {line!r:.60}."
                     raise UserError(message, where=f"{store.where(name)}, line {number}")
 
@@ -109,11 +112,14 @@ class LibriSpeechCorpus(AudioDataset):
 
 def _open_part(part: str, path: Path) -> tuple[Store, str, list[str]]:
     """Where the part's files are, what their names start with, and the names of its transcripts."""
+    store: Store
     if path.is_dir():
-        return Folder(path.parent), part, [str(f.relative_to(path.parent)) for f in path.glob("*/*/[!.]*.trans.txt")]
-    archive, root = Zip(path), f"LibriSpeech/{part}"
-    pattern = re.compile(rf"{re.escape(root)}/[^/]+/[^/]+/[^.].*\.trans\.txt")
-    return archive, root, list(filter(pattern.fullmatch, archive.names()))
+        store, root = Folder(path.parent), part
+        names = [file.relative_to(path.parent).as_posix() for file in path.glob("*/*/*.[tT][xX][tT]")]
+    else:
+        store, root = Zip(path), f"LibriSpeech/{part}"
+        names = [name for name in store.names() if name.startswith(f"{root}/") and name.count("/") == 4]
+    return store, root, [name for name in names if has_extension(name, ".trans.txt") and not is_hidden(name)]
 
 
 def _targets(targets: Any, **kinds: Mapping[str, Any] | None) -> Any:

@@ -17,8 +17,8 @@ from returnn_tf.base.literals import parse_literal
 from returnn_tf.datasets.audio.clips import Clip
 from returnn_tf.datasets.audio.corpus import AudioDataset
 from returnn_tf.datasets.audio.stores import Folder, Store, Zip, read_member_text
-from returnn_tf.datasets.option_values import file_names
-from returnn_tf.datasets.seq_lists import examples, read_seq_list
+from returnn_tf.datasets.core.options import file_names
+from returnn_tf.datasets.files.lists import examples, read_seq_list
 
 __all__ = ["OggZipDataset"]
 
@@ -115,11 +115,11 @@ def _content_name(path: Path) -> str:
 
 
 def _parse_list(text: str, where: str) -> Any:
-    """By way of JSON if possible, because Python's parser takes over a gigabyte for the list of LibriSpeech."""
+    """By way of JSON if possible, which is faster: a list may have millions of entries."""
     try:
         return json.loads(_NOT_JSON.sub(_as_json, text))
     except (ValueError, SyntaxError, RecursionError):
-        return parse_literal(text.strip(), where)
+        return parse_literal(text, where)
 
 
 def _as_json(match: re.Match[str]) -> str:

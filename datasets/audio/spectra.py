@@ -1,4 +1,4 @@
-"""Short-time spectra and the features made of them. Each takes samples [N] and gives [frames, features].
+"""Short-time spectra and the features made of them. Each takes a signal and gives [frames, features].
 
 The windows, padding and mel scale are those of librosa 0.10 and later, with which RETURNN computes its features.
 """
@@ -15,8 +15,9 @@ import scipy.sparse
 
 from returnn_tf.base.errors import UserError
 from returnn_tf.base.registry import Registry
+from returnn_tf.datasets.audio.signals import Signal, in_blocks
 
-__all__ = ["DECIBEL_RANGE", "FEATURES", "MEL_FLOOR", "Analysis", "hann", "mel_filters", "stft"]
+__all__ = ["DECIBEL_RANGE", "FEATURES", "MEL_FLOOR", "Analysis", "hann", "mel_filters"]
 
 MEL_FLOOR = 1e-3
 DECIBEL_RANGE = 80.0
@@ -28,7 +29,7 @@ _KNEE_HERTZ, _KNEE_MEL, _LOG_PER_MEL = 1000.0, 15.0, np.log(6.4) / 27
 class Analysis:
     """A signal, the window and step to look at it with (in samples), and the number of features wanted."""
 
-    samples: np.ndarray
+    signal: Signal
     sample_rate: int
     window: int
     step: int
@@ -43,18 +44,31 @@ def mfcc(
         raise UserError(
             f"{n_mels} mel filters cannot give {x.size} coefficients.", "Raise 'n_mels' in feature_options."
         )
-    cepstrum = scipy.fft.dct(_decibels(_mel_power(x, n_mels, fmin, fmax, center)), norm="ortho")[:, : x.size]
-    frames = _frames(x.samples, x.window, x.step, center)
-    cepstrum[:, 0] = np.sqrt(np.einsum("tn,tn->t", frames, frames) / x.window)
-    return cepstrum
+    mel_power = _mel_power(x, n_mels, fmin, fmax)
+
+    def energy_and_levels(frames: np.ndarray) -> np.ndarray:
+        energy = np.sqrt(np.einsum("tn,tn->t", frames, frames) / x.window)
+        return np.column_stack([energy, _decibels(mel_power(frames))])
+
+    def cepstrum(rows: np.ndarray) -> np.ndarray:
+        coefficients = scipy.fft.dct(np.maximum(rows[:, 1:], floor, dtype=np.float64), norm="ortho")[:, : x.size]
+        coefficients[:, 0] = rows[:, 0]
+        return coefficients
+
+    table = x.signal.map_frames(energy_and_levels, x.window, x.step, center)
+    floor = table[:, 1:].max() - DECIBEL_RANGE
+    return in_blocks(lambda start, stop: cepstrum(table[start:stop]), *table.shape)
 
 
 def log_mel_filterbank(x: Analysis) -> np.ndarray:
-    return np.log(np.maximum(_mel_power(x, x.size), MEL_FLOOR))
+    mel_power = _mel_power(x, x.size)
+    return x.signal.map_frames(lambda frames: np.log(np.maximum(mel_power(frames), MEL_FLOOR)), x.window, x.step)
 
 
 def log_log_mel_filterbank(x: Analysis) -> np.ndarray:
-    return _decibels(log_mel_filterbank(x) ** 2)
+    logs = log_mel_filterbank(x)
+    levels = in_blocks(lambda start, stop: _decibels(logs[start:stop] ** 2), *logs.shape)
+    return np.maximum(levels, levels.max() - DECIBEL_RANGE, out=levels)
 
 
 def db_mel_filterbank(
@@ -63,7 +77,8 @@ def db_mel_filterbank(
     """RETURNN takes 20 log10 although this is a power, so the values are twice the decibels."""
     if min_amp <= 0:
         raise UserError(f"'min_amp' must be above 0, not {min_amp}.")
-    return 20 * np.log10(np.maximum(_mel_power(x, x.size, fmin, fmax, center), min_amp))
+    power = _mel_power(x, x.size, fmin, fmax)
+    return x.signal.map_frames(lambda rows: 20 * np.log10(np.maximum(power(rows), min_amp)), x.window, x.step, center)
 
 
 def linear_spectrogram(x: Analysis, *, center: bool = True) -> np.ndarray:
@@ -73,7 +88,7 @@ def linear_spectrogram(x: Analysis, *, center: bool = True) -> np.ndarray:
         hint = f"Set 'num_feature_filters' to at least {-(-x.window // 2)}."
         raise UserError(f"a window of {x.window} samples has more than {x.size} frequencies.", hint)
     window = np.pad(hann(x.window), (margin // 2, margin - margin // 2))
-    return np.abs(stft(x.samples, window, x.step, center))[:, 1:]
+    return x.signal.map_frames(lambda rows: np.abs(scipy.fft.rfft(rows * window))[:, 1:], len(window), x.step, center)
 
 
 FEATURES: Registry[Callable[..., np.ndarray]] = Registry(
@@ -87,27 +102,21 @@ def hann(size: int) -> np.ndarray:
     return np.hanning(size + 1)[:-1]
 
 
-def stft(samples: np.ndarray, window: np.ndarray, step: int, center: bool = True) -> np.ndarray:
-    """[frames, len(window) // 2 + 1]. With `center`, frame t lies around sample t * step, and zeros pad both ends."""
-    return scipy.fft.rfft(_frames(samples, len(window), step, center) * window)
-
-
-def _frames(samples: np.ndarray, size: int, step: int, center: bool) -> np.ndarray:
-    padded = np.pad(samples, size // 2) if center else samples
-    if len(padded) < size:
-        raise UserError(f"its {len(samples)} samples do not fill one window of {size}.")
-    return np.lib.stride_tricks.sliding_window_view(padded, size)[::step]
-
-
 def _decibels(power: np.ndarray) -> np.ndarray:
-    level = 10 * np.log10(np.maximum(power, 1e-10))
-    return np.maximum(level, level.max() - DECIBEL_RANGE)
+    return 10 * np.log10(np.maximum(power, 1e-10))
 
 
-def _mel_power(x: Analysis, count: int, fmin: float = 0, fmax: float | None = None, center: bool = True) -> np.ndarray:
-    spectrum = stft(x.samples, hann(x.window), x.step, center)
+def _mel_power(
+    x: Analysis, count: int, fmin: float = 0, fmax: float | None = None
+) -> Callable[[np.ndarray], np.ndarray]:
+    """A function from frames of samples to the power in `count` mel filters."""
     filters = mel_filters(x.sample_rate, x.window, count, fmin, fmax or x.sample_rate / 2)
-    return (filters @ (spectrum.real**2 + spectrum.imag**2).T).T
+
+    def power(frames: np.ndarray) -> np.ndarray:
+        spectrum = scipy.fft.rfft(frames * hann(x.window))
+        return (filters @ (spectrum.real**2 + spectrum.imag**2).T).T
+
+    return power
 
 
 @functools.cache

@@ -1,20 +1,25 @@
-"""Files by name, in a folder or in a zip file."""
+"""Files by name, in a folder or in a zip file. The extension of a name may be in any letter case."""
 
 from __future__ import annotations
 
-import codecs
+import io
 import os
+import unicodedata
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 from returnn_tf.base.errors import UserError, located
-from returnn_tf.base.files import PathLike, require_file
-from returnn_tf.datasets.seq_lists import examples
+from returnn_tf.base.files import MAX_UNPACKED_BYTES, PathLike, require_file
+from returnn_tf.base.text import decode
+from returnn_tf.datasets.files.lists import examples
+from returnn_tf.datasets.files.open_file import OpenFile
 
-__all__ = ["MAX_MEMBER_BYTES", "Folder", "Store", "Zip", "read_member_text"]
+__all__ = ["MAX_MEMBER_BYTES", "Folder", "Store", "Zip", "is_hidden", "read_member_text", "visible_files"]
 
 MAX_MEMBER_BYTES = 2**31
 
@@ -28,22 +33,32 @@ class Folder:
     def where(self, name: str) -> str:
         return f"file {str(self.path / name)!r}"
 
-    def read(self, name: str) -> bytes:
+    def open(self, name: str) -> IO[bytes]:
+        path = self.path / name
         try:
-            return require_file(self.path / name).read_bytes()
-        except OSError as error:
-            raise UserError(f"cannot read it: {error.strerror}.", where=self.where(name)) from error
+            if not path.is_file():
+                neighbours = os.listdir(path.parent) if path.parent.is_dir() else []
+                found = _by_spelling(neighbours).get(_spelling(path.name))
+                path = require_file(path.with_name(found) if found else path)
+            return path.open("rb")
+        except (OSError, ValueError) as error:
+            raise UserError(f"cannot read it: {getattr(error, 'strerror', error)}.", where=self.where(name)) from error
+
+    def read(self, name: str) -> bytes:
+        with self.open(name) as file:
+            return file.read()
 
     def close(self) -> None:
         """Nothing stays open."""
 
 
 class Zip:
-    """Opens the file when it is needed, and again in a forked process, which must not share its read position."""
+    """Reads the list of members when it is needed, and again in a forked process. It keeps no descriptor of its own."""
 
     def __init__(self, path: PathLike) -> None:
         self.path = require_file(path)
         self._open: dict[int, zipfile.ZipFile] = {}
+        self._spellings: dict[str, str] = {}
 
     def where(self, name: str) -> str:
         return f"file {str(self.path)!r}, member {name!r}"
@@ -51,39 +66,55 @@ class Zip:
     def names(self) -> list[str]:
         return self._archive().namelist()
 
-    def read(self, name: str) -> bytes:
+    def open(self, name: str) -> IO[bytes]:
+        """The member is read at once, because only then is its checksum tested."""
+        return io.BytesIO(self.read(name))
+
+    def read(self, name: str, limit: int = MAX_MEMBER_BYTES) -> bytes:
         archive = self._archive()
         with located(self.where(name)), _zip_errors():
-            try:
-                member = archive.getinfo(name)
-            except KeyError:
-                similar = (other for other in self.names() if Path(other).suffix == Path(name).suffix)
-                raise UserError("there is no such member.", f"Of this kind it has {examples(similar)}.") from None
-            if member.file_size > MAX_MEMBER_BYTES:
-                raise UserError(f"it unpacks to {member.file_size:,} bytes; the limit is {MAX_MEMBER_BYTES:,}.")
+            if (member := self._member(name)).file_size > limit:
+                raise UserError(f"it unpacks to {member.file_size:,} bytes; the limit is {limit:,}.")
             return archive.read(member)
+
+    def _member(self, name: str) -> zipfile.ZipInfo:
+        try:
+            return self._archive().getinfo(name)
+        except KeyError:
+            self._spellings = self._spellings or _by_spelling(self.names())
+        if found := self._spellings.get(_spelling(name)):
+            return self._archive().getinfo(found)
+        similar = (other for other in self.names() if Path(other).suffix.lower() == Path(name).suffix.lower())
+        raise UserError("there is no such member.", f"Of this kind it has {examples(similar)}.")
 
     def _archive(self) -> zipfile.ZipFile:
         if os.getpid() not in self._open:
-            self.close()
-            with located(f"file {str(self.path)!r}"), _zip_errors():
-                self._open[os.getpid()] = zipfile.ZipFile(self.path)
+            where = f"file {str(self.path)!r}"
+            with located(where), _zip_errors(), self.path.open("rb") as file:
+                self._open = {os.getpid(): zipfile.ZipFile(OpenFile(file, where).stream())}
         return self._open[os.getpid()]
 
     def close(self) -> None:
-        while self._open:
-            self._open.popitem()[1].close()
+        self._open, self._spellings = {}, {}
 
 
 Store = Folder | Zip
 
 
 def read_member_text(store: Store, name: str) -> str:
-    content = store.read(name)
-    try:
-        return content.decode("utf-16" if content.startswith((codecs.BOM_LE, codecs.BOM_BE)) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise UserError("this is not UTF-8 text.", "Save it as UTF-8.", store.where(name)) from error
+    return decode(
+        store.read(name, MAX_UNPACKED_BYTES) if isinstance(store, Zip) else store.read(name), store.where(name)
+    )
+
+
+def _spelling(name: str) -> str:
+    """The same for an extension in any letter case, and for accents as macOS or as others encode them."""
+    stem, extension = os.path.splitext(unicodedata.normalize("NFC", name))
+    return stem + extension.lower()
+
+
+def _by_spelling(names: Iterable[str]) -> dict[str, str]:
+    return {_spelling(name): name for name in names}
 
 
 @contextmanager
@@ -92,3 +123,44 @@ def _zip_errors() -> Iterator[None]:
         yield
     except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError) as error:
         raise UserError(f"this zip file is cut off, damaged or encrypted: {error!s:.100}.") from error
+
+
+def is_hidden(name: str) -> bool:
+    """Whether a part of this relative path is hidden, as "._x.wav" and "__MACOSX" are, which macOS leaves behind."""
+    return any(part.startswith(".") or part == "__MACOSX" for part in name.split("/"))
+
+
+def visible_files(root: Path) -> list[Path]:
+    """The files at any depth, sorted and relative to `root`.
+
+    A folder that is reached in several ways counts once, if possible by its own name. A link to a folder further up
+    is not followed: it would lead in a circle, and to the neighbours of `root`.
+    """
+    files: list[Path] = []
+    real_root, seen, pending = root.resolve(), set[Path](), deque([Path()])
+    while pending:
+        folder = pending.popleft()
+        if (real := (root / folder).resolve()) in seen:
+            continue
+        seen.add(real)
+        for entry in _entries(root / folder):
+            if not os.path.isdir(entry):
+                files.append(folder / entry.name)
+            elif not entry.is_symlink():
+                pending.appendleft(folder / entry.name)
+            elif Path(entry).resolve() not in (*real.parents, *real_root.parents):
+                pending.append(folder / entry.name)
+    return sorted(files)
+
+
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    try:
+        entries = sorted((entry for entry in os.scandir(folder) if not is_hidden(entry.name)), key=os.fspath)
+    except OSError as error:
+        raise UserError(f"cannot list it: {error.strerror}.", where=f"folder {str(folder)!r}") from error
+    for entry in entries:
+        # Without an extension it most likely stood for a folder, whose clips would be missed.
+        if entry.is_symlink() and not Path(entry).suffix and not os.path.exists(entry):
+            message = f"it points to {os.readlink(entry)!r}, which does not exist."
+            raise UserError(message, "Mend or remove it.", f"link {entry.path!r}")
+    return entries

@@ -10,9 +10,9 @@ import numpy as np
 
 from returnn_tf.base.errors import UserError
 from returnn_tf.datasets.batching.pieces import Pieces
-from returnn_tf.datasets.ragged import offsets
-from returnn_tf.datasets.reader import EpochReader
-from returnn_tf.datasets.sequence import dtype_name
+from returnn_tf.datasets.core.ragged import offsets
+from returnn_tf.datasets.core.reader import EpochReader
+from returnn_tf.datasets.core.sequence import dtype_name
 
 __all__ = ["Collator"]
 

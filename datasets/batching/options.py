@@ -4,24 +4,46 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from returnn_tf.base.errors import UserError
 
-__all__ = ["UNLIMITED", "BatchOptions", "PerKey", "value_for"]
+__all__ = ["UNLIMITED", "BatchOptions", "PerKey", "round_size", "value_for"]
 
 UNLIMITED = 2**62
 PerKey = float | Mapping[str, float] | None
 """One number for all data keys, or a number for some of them."""
 
 
+def round_size(size: int, *, up: bool) -> int:
+    """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24, ...: the powers of two, and the numbers halfway between them."""
+    step = 1 << max(size.bit_length() - 2, 0)
+    return (-(-size // step) if up else size // step) * step
+
+
 @dataclass(frozen=True)
 class BatchOptions:
     """How sequences become batches. None or 0 switches an option off.
 
-    Without `whole_sequences` they are cut and joined into one row of `batch_size` frames, and only `max_seqs` applies
-    besides.
+    A limit in frames is one number for all data keys, or a dict such as `{"classes": 75}`.
+
+    Args:
+        batch_size: The most frames in a batch, padding included. A longer sequence goes alone.
+        max_seqs: The most sequences in a batch.
+        max_seq_length: Longer sequences are dropped. A negative number is a limit for "classes" alone.
+        min_seq_length: Shorter sequences are dropped.
+        chunking: `"SIZE:STEP"` or a pair: a chunk of SIZE frames starts every STEP frames.
+        min_chunk_size: A chunk after the first starts only while more frames than this are left.
+        whole_sequences: If False, sequences are cut and joined into one row of `batch_size` frames. Of the other
+            options, only `max_seqs` then applies.
+        round_num_seqs: A batch that is full at fewer than `max_seqs` rows keeps 1, 2, 3, 4, 6, 8, 12, 16, ... of them.
+        shuffle_buffer: Each run of this many batches comes in a random order, which depends on the epoch.
+
+    Example:
+        >>> from returnn_tf.datasets import BatchOptions
+        >>> BatchOptions(batch_size=5000, max_seqs=40, chunking="50:25").chunk_size_and_step
+        (50, 25)
     """
 
     batch_size: PerKey = None
@@ -31,6 +53,8 @@ class BatchOptions:
     chunking: Any = None
     min_chunk_size: PerKey = None
     whole_sequences: bool = True
+    round_num_seqs: bool = field(default=False, repr=False)  # Saves in the middle of an epoch hold the repr.
+    shuffle_buffer: int = field(default=1, repr=False)  # It changes no batch, and so no position in an epoch.
 
     def __post_init__(self) -> None:
         if self.max_seqs is not None and not (isinstance(self.max_seqs, numbers.Real) and self.max_seqs >= -1):
@@ -41,6 +65,7 @@ class BatchOptions:
                 raise UserError(f"{option!r} must be a number from 0 up, or a dict of data key to one, not {value!r}.")
 
     def per_key_options(self) -> Iterator[tuple[str, PerKey]]:
+        """The name and value of each option that may be a dict by data key."""
         yield from {"batch_size": self.batch_size, "max_seq_length": self.longest}.items()
         yield from {"min_seq_length": self.min_seq_length, "min_chunk_size": self.min_chunk_size}.items()
         for value in self.chunk_size_and_step or ():
@@ -48,6 +73,7 @@ class BatchOptions:
 
     @property
     def max_rows(self) -> int:
+        """`max_seqs` as a whole number, which is huge if there is no limit."""
         return int(min(self.max_seqs, UNLIMITED)) if self.max_seqs and self.max_seqs >= 1 else UNLIMITED
 
     @property

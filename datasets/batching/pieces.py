@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from returnn_tf.datasets.reader import Lengths
+from returnn_tf.datasets.core.reader import Lengths
 
 __all__ = ["Pieces"]
 

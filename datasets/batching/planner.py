@@ -9,12 +9,12 @@ import numpy as np
 
 from returnn_tf.base.errors import UserError, suggest
 from returnn_tf.datasets.batching.chunking import Chunker
-from returnn_tf.datasets.batching.options import UNLIMITED, BatchOptions, value_for
+from returnn_tf.datasets.batching.options import UNLIMITED, BatchOptions, round_size, value_for
 from returnn_tf.datasets.batching.pieces import Pieces
 from returnn_tf.datasets.batching.stats import EpochStats
-from returnn_tf.datasets.ragged import offsets
-from returnn_tf.datasets.reader import Lengths
-from returnn_tf.datasets.windows import Context
+from returnn_tf.datasets.batching.windows import Context
+from returnn_tf.datasets.core.ragged import offsets
+from returnn_tf.datasets.core.reader import Lengths
 
 __all__ = ["BatchPlanner"]
 
@@ -117,7 +117,10 @@ class BatchPlanner:
         while True:
             candidates = capacity[start : start + capacity[start]] if start < len(pieces) else capacity[:0]
             fits = np.minimum.accumulate(candidates) > np.arange(len(candidates))
-            end = start + max(int(fits.sum()), 1)
+            count = max(int(fits.sum()), 1)
+            if self._options.round_num_seqs and start + count < len(pieces) and count < self._options.max_rows:
+                count = round_size(count, up=False)
+            end = start + count
             yield pieces[start:end]
             if end >= len(pieces):
                 return
@@ -126,22 +129,22 @@ class BatchPlanner:
     # One row of frames
 
     def _joinable(self, seqs: Pieces) -> Pieces:
-        lead, *others = self._keys
+        main_key, *others = self._keys
         for key in others:
-            if (differs := seqs.counts[key] != seqs.counts[lead]).any():
+            if (differs := seqs.counts[key] != seqs.counts[main_key]).any():
                 bad = differs.argmax()
                 raise UserError(
-                    f"{lead!r} has {seqs.counts[lead][bad]} frames and {key!r} has {seqs.counts[key][bad]}, "
+                    f"{main_key!r} has {seqs.counts[main_key][bad]} frames and {key!r} has {seqs.counts[key][bad]}, "
                     "but the network treats frames one by one, so they must pair up.",
                     "Use a target with one label for each frame, or a loss such as 'ctc'.",
                     self._locate(seqs.seqs[bad]),
                 )
         in_use = Pieces.whole(seqs.seqs[0], {key: seqs.counts[key] for key in self._keys})
-        return self._drop(in_use, in_use.counts[lead] == 0, "sequence", "without frames")
+        return self._drop(in_use, in_use.counts[main_key] == 0, "sequence", "without frames")
 
     def _split_frames(self, pieces: Pieces) -> Iterator[Pieces]:
-        lead, batch_size = next(iter(self._keys)), min(map(self._batch_size, self._keys))
-        bounds = offsets(pieces.counts[lead])
+        main_key, batch_size = next(iter(self._keys)), min(map(self._batch_size, self._keys))
+        bounds = offsets(pieces.counts[main_key])
         start = 0
         while start < bounds[-1]:
             first = np.searchsorted(bounds, start, side="right") - 1
@@ -150,7 +153,7 @@ class BatchPlanner:
             end = min(start + batch_size, bounds[min(last_allowed + 1, len(pieces))])
             stop = np.searchsorted(bounds, end)
             edges = bounds[first : stop + 1].clip(start, end)
-            starts = pieces.starts[lead][first:stop] + edges[:-1] - bounds[first:stop]
+            starts = pieces.starts[main_key][first:stop] + edges[:-1] - bounds[first:stop]
             counts = np.diff(edges)
             yield Pieces(pieces.seqs[first:stop], dict.fromkeys(self._keys, starts), dict.fromkeys(self._keys, counts))
             start = end

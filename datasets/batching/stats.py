@@ -10,25 +10,44 @@ __all__ = ["EpochStats"]
 
 @dataclass
 class EpochStats:
-    """Counts of one epoch; final once its last batch has been taken."""
+    """What became of the sequences of one epoch. The counts are final once its last batch has been taken.
 
-    num_seqs: int = 0  # all that the dataset gave, the dropped ones too
+    Args:
+        num_seqs: All sequences that the dataset gave, the dropped ones too.
+        num_chunks: The chunks that they were cut into, or 0 without chunking.
+        num_batches: The batches that were made.
+        num_frames: The frames of all data keys in use, without padding.
+        num_padded_frames: The frames of padding.
+        dropped: How many were dropped, by unit (such as "sequence") and reason.
+
+    Example:
+        >>> from returnn_tf.datasets import EpochStats
+        >>> stats = EpochStats(num_seqs=4, num_batches=1, num_frames=9, num_padded_frames=3)
+        >>> stats.drop(1, "sequence", "over max_seq_length")
+        >>> print(stats)
+        3 sequences in 1 batch, 25.0% padding, dropped 1 sequence over max_seq_length
+    """
+
+    num_seqs: int = 0
     num_chunks: int = 0
     num_batches: int = 0
-    num_frames: int = 0  # of all keys in use
+    num_frames: int = 0
     num_padded_frames: int = 0
-    dropped: Counter[tuple[str, str]] = field(default_factory=Counter)  # by unit and reason
+    dropped: Counter[tuple[str, str]] = field(default_factory=Counter)
 
     def drop(self, count: int, unit: str, reason: str) -> None:
+        """Note that `count` of a `unit`, such as "sequence", were left out for `reason`."""
         if count:
             self.dropped[unit, reason] += int(count)
 
     @property
     def num_dropped_seqs(self) -> int:
+        """The whole sequences that were left out, for any reason."""
         return sum(count for (unit, _), count in self.dropped.items() if unit == "sequence")
 
     @property
     def padding_share(self) -> float:
+        """The share of padding among the frames of all batches, from 0 to 1."""
         return self.num_padded_frames / max(self.num_frames + self.num_padded_frames, 1)
 
     def __str__(self) -> str:

@@ -12,11 +12,11 @@ from numpy.random import RandomState
 
 from returnn_tf.base.errors import UserError, unknown
 from returnn_tf.datasets.combinators import mixing
-from returnn_tf.datasets.combinators.mixing import Tap
+from returnn_tf.datasets.combinators.mixing import PartStream
 from returnn_tf.datasets.combinators.mixture import Mixture
-from returnn_tf.datasets.combinators.reading import loads_for_lengths
-from returnn_tf.datasets.option_values import at_least
-from returnn_tf.datasets.sequence import DatasetSeq
+from returnn_tf.datasets.combinators.readers import loads_for_lengths
+from returnn_tf.datasets.core.options import at_least
+from returnn_tf.datasets.core.sequence import DatasetSeq
 
 __all__ = ["CombinedDataset", "ConcatDataset"]
 
@@ -81,23 +81,23 @@ class CombinedDataset(Mixture):
         counts = [len(range(self._shard_index, count, self._num_shards)) for count in self._sample_sizes]
         return mixing.sample(sizes, counts, epoch)
 
-    def _improvise(self, epoch: int, taps: Sequence[Tap]) -> Iterator[DatasetSeq]:
+    def _mix_online(self, epoch: int, streams: Sequence[PartStream]) -> Iterator[DatasetSeq]:
         _refuse_without_plan(self, sampling_sizes=bool(self._sample_sizes))
         rng = RandomState(self._get_random_seed_for_epoch(epoch))
         if self._rule == "interleave":
-            return self._interleave(taps, rng)
+            return self._interleave(streams, rng)
         if self._rule != "random_dataset":
-            return self._take(taps, mixing.serial_picks(taps, range(len(taps))[:: -1 if self._rule else 1]))
+            return self._take(streams, mixing.serial_picks(streams, range(len(streams))[:: -1 if self._rule else 1]))
         for part in self.parts:
             if not part.estimated_num_seqs:
                 _log.warning("%r has no 'estimated_num_seqs', so 'random_dataset' takes its sequences last.", part)
-        return self._take(taps, mixing.random_picks(taps, rng))
+        return self._take(streams, mixing.random_picks(streams, rng))
 
-    def _interleave(self, taps: Sequence[Tap], rng: RandomState) -> Iterator[DatasetSeq]:
+    def _interleave(self, streams: Sequence[PartStream], rng: RandomState) -> Iterator[DatasetSeq]:
         """The whole is as far as the part that is least far."""
-        for number in mixing.interleaved_picks(taps, rng, self._noise):
-            done = min(tap.next_fraction() for tap in taps if tap.has_more())
-            (seq,) = self._take(taps, [number])
+        for number in mixing.interleaved_picks(streams, rng, self._noise):
+            done = min(stream.next_fraction() for stream in streams if stream.has_more())
+            (seq,) = self._take(streams, [number])
             seq.complete_frac = done if self._num_seqs is None else None
             yield seq
 
@@ -123,9 +123,9 @@ class ConcatDataset(Mixture):
     def _plan(self, epoch: int, sizes: np.ndarray) -> np.ndarray:
         return self._order_of_epoch(epoch, int(sizes.sum()), lambda: self._lengths_of_parts(epoch))
 
-    def _improvise(self, epoch: int, taps: Sequence[Tap]) -> Iterator[DatasetSeq]:
+    def _mix_online(self, epoch: int, streams: Sequence[PartStream]) -> Iterator[DatasetSeq]:
         _refuse_without_plan(self)
-        return self._take(taps, mixing.serial_picks(taps, range(len(taps))))
+        return self._take(streams, mixing.serial_picks(streams, range(len(streams))))
 
 
 def _refuse_without_plan(dataset: Mixture, *, sampling_sizes: bool = False) -> None:

@@ -9,15 +9,15 @@ import numpy as np
 
 from returnn_tf.base.errors import UserError
 from returnn_tf.base.files import PathLike
-from returnn_tf.datasets.combinators.joints import JoinedReader, Joints
-from returnn_tf.datasets.combinators.listed import ListedDataset
-from returnn_tf.datasets.combinators.playlist import Playlist
-from returnn_tf.datasets.combinators.reading import count_of
-from returnn_tf.datasets.epoch_filter import EpochWiseFilter
-from returnn_tf.datasets.lazy import lazy
-from returnn_tf.datasets.ragged import offsets, ranges
-from returnn_tf.datasets.seq_lists import lengths_of_tags, read_seq_list
-from returnn_tf.datasets.sequence import DatasetSeq
+from returnn_tf.base.text import trim
+from returnn_tf.datasets.combinators.boundaries import Boundaries, JoinedReader
+from returnn_tf.datasets.combinators.by_tag import TagListDataset, TagLookup
+from returnn_tf.datasets.combinators.readers import count_of
+from returnn_tf.datasets.core.lazy import lazy
+from returnn_tf.datasets.core.ragged import offsets, ranges
+from returnn_tf.datasets.core.sequence import DatasetSeq
+from returnn_tf.datasets.files.lists import lengths_of_tags, read_seq_list
+from returnn_tf.datasets.sampling.epoch_filter import EpochWiseFilter
 
 __all__ = ["ConcatSeqsDataset"]
 
@@ -25,13 +25,13 @@ __all__ = ["ConcatSeqsDataset"]
 class _Lines(NamedTuple):
     tags: list[str]
     bounds: np.ndarray  # the rows of `members` that each line starts at, and last their number
-    members: Playlist
+    members: TagLookup
 
 
-class ConcatSeqsDataset(ListedDataset):
+class ConcatSeqsDataset(TagListDataset):
     """Each line of `seq_list_file` is a sequence and its tag: tags of `dataset`, joined by `seq_tag_delim`.
 
-    `seq_len_file` gives the lengths of those, for sorting. `use_cache_manager` has no effect. `Joints` describes the
+    `seq_len_file` gives the lengths of those, for sorting. `use_cache_manager` has no effect. `Boundaries` has the
     options that change where the members meet.
     """
 
@@ -53,12 +53,12 @@ class ConcatSeqsDataset(ListedDataset):
         self.dataset = self._add_part(dataset, "members")
         self._add_keys_of(self.dataset)
         self._list_file, self._lengths_file, self._delimiter = seq_list_file, seq_len_file, seq_tag_delim
-        self._joints = Joints(
+        self._boundaries = Boundaries(
             postfixes=remove_in_between_postfix or {},
             multiples=repeat_in_between_last_frame_up_to_multiple_of or {},
             rates=pad_narrow_data_to_multiple_of_target_len or {},
         )
-        self._joints.check(self.get_data_keys())
+        self._boundaries.check(self.get_data_keys())
         self._filter = EpochWiseFilter(epoch_wise_filter)
 
     @lazy
@@ -66,27 +66,27 @@ class ConcatSeqsDataset(ListedDataset):
         if not (lines := read_seq_list(self._list_file)):
             raise UserError("it lists no sequences.", where=f"file {str(self._list_file)!r}")
         bounds = offsets(np.array([line.count(self._delimiter) + 1 for line in lines]))
-        members = [tag.strip() for line in lines for tag in line.split(self._delimiter)]
-        return _Lines(lines, bounds, Playlist(self.dataset, members, f"the file {str(self._list_file)!r}"))
+        members = [trim(tag) for line in lines for tag in line.split(self._delimiter)]
+        return _Lines(lines, bounds, TagLookup(self.dataset, members, f"the file {str(self._list_file)!r}"))
 
     @lazy
     def _lengths(self) -> np.ndarray:
         return np.add.reduceat(lengths_of_tags(self._lengths_file, self._lines.members.tags), self._lines.bounds[:-1])
 
-    def _play(self, epoch: int, given: np.ndarray | None) -> np.ndarray:
+    def _start_parts(self, epoch: int, given: np.ndarray | None) -> np.ndarray:
         if (order := given) is None:
             order = self._order_of_epoch(epoch, self.get_total_num_seqs(), lambda: self._lengths)
             order = self._filter.apply(epoch, order, lambda: self._lengths)
         bounds = self._lines.bounds
-        self._lines.members.play(epoch, ranges(bounds[order], np.diff(bounds)[order]))
+        self._lines.members.init_seq_order(epoch, ranges(bounds[order], np.diff(bounds)[order]))
         return order
 
     def epoch_reader(self, keys: Collection[str]) -> JoinedReader:
         cursor = self._lines.members.cursor(list(keys))
         num_members = np.diff(self._lines.bounds)[self._order]
-        return JoinedReader(cursor, self._joints, num_members, self._order, self._lines.tags)
+        return JoinedReader(cursor, self._boundaries, num_members, self._order, self._lines.tags)
 
-    def _one_by_one(self) -> Iterator[DatasetSeq]:
+    def _sequences_of_epoch(self) -> Iterator[DatasetSeq]:
         keys = self.get_data_keys()
         reader, position = self.epoch_reader(keys), 0
         for block in reader.length_blocks():

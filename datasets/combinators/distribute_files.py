@@ -2,26 +2,35 @@
 
 from __future__ import annotations
 
+import contextvars
 import logging
-from collections.abc import Callable, Collection, Iterator, Sequence
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.random import RandomState
 
 from returnn_tf.base.errors import UserError
-from returnn_tf.datasets.base import Dataset
-from returnn_tf.datasets.combinators.file_bins import even_bins, file_trees, tree_size
+from returnn_tf.base.files import PathLike, require_file
+from returnn_tf.base.json_text import read_json
+from returnn_tf.base.literals import read_literal
 from returnn_tf.datasets.combinators.wrapper import Wrapper
-from returnn_tf.datasets.option_values import at_least
-from returnn_tf.datasets.reader import EpochReader
-from returnn_tf.datasets.sequence import DatasetSeq
+from returnn_tf.datasets.core.dataset import Dataset
+from returnn_tf.datasets.core.labels import require_same_labels
+from returnn_tf.datasets.core.options import at_least
+from returnn_tf.datasets.core.reader import EpochReader
+from returnn_tf.datasets.core.sequence import DatasetSeq
+from returnn_tf.datasets.files.lists import read_items
 
 __all__ = ["DistributeFilesDataset"]
 
 _log = logging.getLogger(__name__)
+
+_MAX_DEPTH = 32
 
 
 class DistributeFilesDataset(Wrapper):
@@ -48,6 +57,7 @@ class DistributeFilesDataset(Wrapper):
         if self.seq_ordering not in ("default", "random"):
             hint = "Set it to 'default' or 'random'; the dataset of each epoch orders the sequences."
             raise UserError(f"files cannot be put in the seq_ordering {self.seq_ordering!r}.", hint)
+        self.selection.refuse_unused_filters("this class chooses files", "Set it in 'get_sub_epoch_dataset'.")
         for option in self.selection.unused_options() + ["repeat_epoch"] * (self.repeat_epoch > 1):
             _log.warning("%r has no effect on a DistributeFilesDataset: set it in 'get_sub_epoch_dataset'.", option)
         if not callable(get_sub_epoch_dataset):
@@ -61,6 +71,7 @@ class DistributeFilesDataset(Wrapper):
         self._preloads: dict[tuple[int, tuple[int, ...]], Future[Dataset]] = {}
         example = self._open(self._describe(self.files[:1]), "first file", None)
         self._add_keys_of(example)
+        self.rate_choice.include(example.rate_choice)
         example.finish_epoch(free_resources=True)
 
     @cached_property
@@ -100,10 +111,13 @@ class DistributeFilesDataset(Wrapper):
         preloaded = self._preloads.pop(wanted[0], None)
         dataset = preloaded.result() if preloaded else self._opener(*wanted[0])()
         self.parts = [dataset]
+        for data_key, labels in dataset.labels.items():
+            between = f"the first file and the files of epoch {epoch}"
+            require_same_labels(data_key, self.labels.get(data_key, ()), labels, between)
         thread = ThreadPoolExecutor(1, "preload")
         for key in wanted[1:]:
             if key not in self._preloads:
-                self._preloads[key] = thread.submit(self._opener(*key))
+                self._preloads[key] = thread.submit(contextvars.copy_context().run, self._opener(*key))
         thread.shutdown(wait=False)
         self._num_seqs, self._estimated_num_seqs = dataset._finite_num_seqs(), dataset.estimated_num_seqs
         return dataset.sequences()
@@ -160,3 +174,61 @@ def _refuse_partitions(dataset: Dataset) -> None:
         )
     for part in dataset.parts if isinstance(dataset, Wrapper) else ():
         _refuse_partitions(part)
+
+
+def file_trees(files: Any) -> list[Any]:
+    """The entries of a list, of a function's result, or of a .txt, .json or .py file."""
+    where = f"file {str(files)!r}" if isinstance(files, str | os.PathLike) else None
+    trees = _read_list(files) if where else files() if callable(files) else files
+    if not isinstance(trees, list | tuple) or not trees:
+        raise UserError(f"'files' must give a list of one or more files, not {trees!r:.60}.", where=where)
+    return list(trees)
+
+
+def _read_list(path: PathLike) -> Any:
+    match Path(str(path).lower().removesuffix(".gz")).suffix:
+        case ".txt":
+            return read_items(path)
+        case ".json":
+            return read_json(path)
+        case ".py":
+            return read_literal(path)
+    raise UserError(f"a list of files must be a .txt, .json or .py file, not {str(path)!r}.", "Put a data file in [].")
+
+
+def tree_size(tree: Any) -> int:
+    """The bytes in a file, or in all files of nested lists, tuples and dicts."""
+    return sum(path.stat().st_size if path.is_dir() else require_file(path).stat().st_size for path in _paths(tree, 0))
+
+
+def _paths(tree: Any, depth: int) -> Iterator[Path]:
+    if depth > _MAX_DEPTH:
+        raise UserError(f"an entry of 'files' is nested more than {_MAX_DEPTH} deep.")
+    if isinstance(tree, str | os.PathLike):
+        yield Path(tree)
+    elif isinstance(tree, list | tuple | Mapping):
+        for branch in tree.values() if isinstance(tree, Mapping) else tree:
+            yield from _paths(branch, depth + 1)
+    else:
+        raise UserError(f"'files' holds {tree!r:.60}, which is not a file name.")
+
+
+def even_bins(sizes: Sequence[int], num_bins: int) -> list[range]:
+    """Cut the positions of `sizes` into runs, none empty, whose sums are about equal. The cuts are RETURNN's.
+
+    Each bin aims at an equal share of what was left when it was opened. The file that crosses this mark goes to the
+    side that brings the bin nearer to it.
+    """
+    cuts, filled, left = [0], 0, sum(sizes)
+    aim = left / num_bins
+    for position, size in enumerate(sizes):
+        left -= size
+        unopened = num_bins - len(cuts)
+        is_needed_further_on = len(sizes) - position <= unopened
+        if not is_needed_further_on and (not unopened or filled + size <= aim):
+            filled += size
+            continue
+        stays = not is_needed_further_on and (position == cuts[-1] or abs(filled + size - aim) <= abs(filled - aim))
+        cuts.append(position + stays)
+        filled, aim = 0 if stays else size, left / unopened
+    return [range(start, end) for start, end in zip(cuts, [*cuts[1:], len(sizes)], strict=True)]

@@ -14,10 +14,18 @@ import numpy as np
 from numpy.random import RandomState
 
 from returnn_tf.base.errors import UserError
-from returnn_tf.datasets.base import Dataset
-from returnn_tf.datasets.ragged import offsets
+from returnn_tf.datasets.core.dataset import Dataset
+from returnn_tf.datasets.core.ragged import offsets
 
-__all__ = ["Tap", "interleaved_order", "interleaved_picks", "random_order", "random_picks", "sample", "serial_picks"]
+__all__ = [
+    "PartStream",
+    "interleaved_order",
+    "interleaved_picks",
+    "random_order",
+    "random_picks",
+    "sample",
+    "serial_picks",
+]
 
 
 def random_order(sizes: np.ndarray, seed: int) -> np.ndarray:
@@ -38,8 +46,8 @@ def sample(sizes: np.ndarray, counts: Sequence[int], epoch: int) -> np.ndarray:
     return np.concatenate([first + ((epoch - 1) * count + np.arange(count)) % size for first, size, count in spans])
 
 
-class Tap:
-    """A dataset, and how many sequences of its epoch have been taken."""
+class PartStream:
+    """One of the datasets that are mixed, with the number of sequences that have been `taken` from its epoch."""
 
     def __init__(self, dataset: Dataset) -> None:
         self.dataset = dataset
@@ -63,37 +71,37 @@ class Tap:
         return max(total - self.taken, 1.0)
 
 
-def serial_picks(taps: Sequence[Tap], numbers: Sequence[int]) -> Iterator[int]:
+def serial_picks(streams: Sequence[PartStream], numbers: Sequence[int]) -> Iterator[int]:
     for number in numbers:
-        while taps[number].has_more():
+        while streams[number].has_more():
             yield number
 
 
-def random_picks(taps: Sequence[Tap], rng: RandomState) -> Iterator[int]:
+def random_picks(streams: Sequence[PartStream], rng: RandomState) -> Iterator[int]:
     """In proportion to what each dataset is estimated to have left; past all estimates, with equal chances."""
-    left = np.array([tap.dataset.estimated_num_seqs or 0 for tap in taps], np.int64)
+    left = np.array([stream.dataset.estimated_num_seqs or 0 for stream in streams], np.int64)
     while left.any():
-        number = int(rng.choice(len(taps), p=left / left.sum()))
-        if taps[number].has_more():
+        number = int(rng.choice(len(streams), p=left / left.sum()))
+        if streams[number].has_more():
             left[number] -= 1
             yield number
         else:
             left[number] = 0
-    while numbers := _unfinished(taps):
+    while numbers := _unfinished(streams):
         yield int(rng.choice(numbers))
 
 
-def interleaved_picks(taps: Sequence[Tap], rng: RandomState, noise: float | str | None) -> Iterator[int]:
+def interleaved_picks(streams: Sequence[PartStream], rng: RandomState, noise: float | str | None) -> Iterator[int]:
     """From the dataset that is least far. With `noise` s, by chances in proportion to (sequences left) ** (1 / s)."""
-    while numbers := _unfinished(taps):
-        fractions = [taps[number].next_fraction() for number in numbers]
+    while numbers := _unfinished(streams):
+        fractions = [streams[number].next_fraction() for number in numbers]
         if not noise:
             yield numbers[fractions.index(min(fractions))]
             continue
         scale = 1 - max(fractions) if isinstance(noise, str) else noise
-        scores = [math.log(taps[n].expected_rest(fraction)) for n, fraction in zip(numbers, fractions, strict=True)]
+        scores = [math.log(streams[n].expected_rest(fraction)) for n, fraction in zip(numbers, fractions, strict=True)]
         yield numbers[np.argmax(scores + scale * rng.gumbel(size=len(numbers)))]
 
 
-def _unfinished(taps: Sequence[Tap]) -> list[int]:
-    return [number for number, tap in enumerate(taps) if tap.has_more()]
+def _unfinished(streams: Sequence[PartStream]) -> list[int]:
+    return [number for number, stream in enumerate(streams) if stream.has_more()]

@@ -2,49 +2,48 @@
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+import dataclasses
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from returnn_tf.base.errors import UserError
-from returnn_tf.datasets.base import Dataset
-from returnn_tf.datasets.combinators.mixing import Tap
-from returnn_tf.datasets.combinators.playlist import given_order
-from returnn_tf.datasets.combinators.reading import CombinedReader, Cursor, sort_lengths
+from returnn_tf.datasets.combinators.by_tag import given_order
+from returnn_tf.datasets.combinators.mixing import PartStream
+from returnn_tf.datasets.combinators.readers import CombinedReader, Cursor, sort_lengths
 from returnn_tf.datasets.combinators.wrapper import Wrapper, current_order, load
-from returnn_tf.datasets.ordered import OrderedDataset
-from returnn_tf.datasets.ragged import offsets, ranges
-from returnn_tf.datasets.reader import EpochReader, Lengths
-from returnn_tf.datasets.sequence import DatasetSeq
+from returnn_tf.datasets.core.dataset import Dataset
+from returnn_tf.datasets.core.labels import require_same_labels
+from returnn_tf.datasets.core.ordered import OrderedDataset
+from returnn_tf.datasets.core.ragged import offsets, ranges
+from returnn_tf.datasets.core.reader import EpochReader, Lengths
+from returnn_tf.datasets.core.sequence import DatasetSeq
+from returnn_tf.datasets.sampling.sampler import Sampler
 
 __all__ = ["Mixture"]
-
-_log = logging.getLogger(__name__)
 
 
 class Mixture(Wrapper):
     """Its corpus is that of the parts, laid end to end. A key that a sequence's part lacks is empty.
 
     The parts order, split and shard their epochs first. A subclass then mixes them: in advance with `_plan`, or
-    where it cannot, sequence by sequence with `_improvise`.
+    where it cannot, sequence by sequence with `_mix_online`.
     """
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         for option in self.selection.unused_options():
             raise UserError(f"a {type(self).__name__} does not take {option!r}.", "Set it on its datasets.")
-        self._keys_of_parts: list[Mapping[str, str]] = []
         self._picks: np.ndarray | None = None  # the part of each sequence of a planned epoch
         self._order: np.ndarray | None = None
 
     def _plan(self, epoch: int, sizes: np.ndarray) -> np.ndarray | None:
-        """The epoch, as positions in the parts' epochs laid end to end, or None to improvise."""
+        """The epoch, as positions in the parts' epochs laid end to end, or None to mix online."""
         raise self._lacks("_plan")
 
-    def _improvise(self, epoch: int, taps: Sequence[Tap]) -> Iterator[DatasetSeq]:
-        raise self._lacks("_improvise")
+    def _mix_online(self, epoch: int, streams: Sequence[PartStream]) -> Iterator[DatasetSeq]:
+        raise self._lacks("_mix_online")
 
     # Construction
 
@@ -57,24 +56,19 @@ class Mixture(Wrapper):
             if not earlier or not layout:
                 continue
             found = self.num_outputs[key]
-            between = f"between the datasets {earlier[0].name!r} and {part.name!r}"
+            both = f"the datasets {earlier[0].name!r} and {part.name!r}"
             if found != layout and max(found[1], layout[1]) > 1:
-                raise UserError(f"the dim and rank of {key!r} differ {between}: {layout} and {found}.")
-            if found != layout or (labels and labels != self.labels[key]):
-                _log.warning("The labels of %r differ %s, which have %s and %s.", key, between, layout[0], found[0])
-                if layout > found:
-                    self._add_key(key, *earlier)
+                raise UserError(f"the dim and rank of {key!r} differ between {both}: {layout} and {found}.")
+            require_same_labels(key, labels or (), part.labels.get(part_key, ()), both)
+            if layout > found:
+                self._add_key(key, *earlier)
 
     # Epochs
 
-    def _order_of_epoch(self, epoch: int, num_seqs: int, get_lengths: Callable[[], np.ndarray]) -> np.ndarray:
+    @property
+    def _epoch_sampler(self) -> Sampler:
         """The parts are sharded, which gives each worker the same mix, so the joint order must not be."""
-        shard = self._num_shards, self._shard_index
-        self._set_shard(1, 0)
-        try:
-            return super()._order_of_epoch(epoch, num_seqs, get_lengths)
-        finally:
-            self._set_shard(*shard)
+        return dataclasses.replace(super()._epoch_sampler, num_shards=1, shard_index=0)
 
     def _start(
         self, epoch: int, seq_list: Sequence[str] | None, seq_order: Sequence[int] | None
@@ -82,11 +76,11 @@ class Mixture(Wrapper):
         self._picks = self._order = None
         given = given_order(self, seq_list, seq_order)
         self._picks = self._mix(epoch) if given is None else self._follow(epoch, given)
-        taps = [Tap(part) for part in self.parts]
+        streams = [PartStream(part) for part in self.parts]
         if self._picks is None:
-            return self._improvise(epoch, taps)
+            return self._mix_online(epoch, streams)
         self._num_seqs = len(self._picks)
-        return self._take(taps, self._picks)
+        return self._take(streams, self._picks)
 
     def _follow(self, epoch: int, order: np.ndarray) -> np.ndarray:
         picks, indices = _split(order, self._corpus_sizes())
@@ -118,11 +112,11 @@ class Mixture(Wrapper):
                 part.init_seq_order(epoch=epoch)
         return np.concatenate(lengths)
 
-    def _take(self, taps: Sequence[Tap], picks: Iterable[int]) -> Iterator[DatasetSeq]:
+    def _take(self, streams: Sequence[PartStream], picks: Iterable[int]) -> Iterator[DatasetSeq]:
         for number in picks:
-            tap = taps[number]
-            seq = load(tap.dataset, tap.taken, self._keys_of_parts[number])
-            tap.taken += 1
+            stream = streams[number]
+            seq = load(stream.dataset, stream.taken, self._keys_of_parts[number])
+            stream.taken += 1
             seq.features |= {key: self._empty(key) for key in self.num_outputs if key not in seq.features}
             yield seq
 
@@ -194,10 +188,10 @@ class _MixedReader(CombinedReader):
         super().__init__(cursors, len(picks), order)
         self._keys_of_parts = keys_of_parts
         self._picks = picks
-        self._turns = [np.flatnonzero(picks == number) for number in range(len(cursors))]
+        self._positions = [np.flatnonzero(picks == number) for number in range(len(cursors))]
         self._places = np.empty(len(picks), np.int64)  # of each sequence in the epoch of its part
-        for turns in self._turns:
-            self._places[turns] = np.arange(len(turns))
+        for positions in self._positions:
+            self._places[positions] = np.arange(len(positions))
 
     def _by_part(self, seqs: np.ndarray | slice) -> Iterator[tuple[int, np.ndarray]]:
         """Each part that occurs among `seqs`, and where."""
@@ -235,5 +229,5 @@ class _MixedReader(CombinedReader):
         return self.cursors[self._picks[seq]].reader.locate(int(self._places[seq]))
 
     def release(self, seq: int) -> None:
-        for cursor, turns in zip(self.cursors, self._turns, strict=True):
-            cursor.reader.release(int(np.searchsorted(turns, seq)))
+        for cursor, positions in zip(self.cursors, self._positions, strict=True):
+            cursor.reader.release(int(np.searchsorted(positions, seq)))

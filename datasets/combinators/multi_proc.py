@@ -8,15 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from returnn_tf.base.errors import UserError, unknown
-from returnn_tf.datasets.base import Dataset
-from returnn_tf.datasets.combinators.turns import in_turns, receive_all, send_all
+from returnn_tf.datasets.combinators.round_robin import receive_all, round_robin, send_all
+from returnn_tf.datasets.combinators.unknown_words import UnknownCounts, add_counts, take_unknown_counts
 from returnn_tf.datasets.combinators.worker import Channel, Worker
 from returnn_tf.datasets.combinators.wrapper import Wrapper, current_order
-from returnn_tf.datasets.option_values import at_least
-from returnn_tf.datasets.sequence import DatasetSeq
+from returnn_tf.datasets.core.dataset import Dataset
+from returnn_tf.datasets.core.options import at_least
+from returnn_tf.datasets.core.sequence import DatasetSeq
 
 __all__ = ["MultiProcDataset"]
 
+_SEQS_PER_COUNT = 256  # A wrapper may not read an epoch to its end, so the counts travel as they grow.
 _METHODS = "seq_order", "dedicated"
 _OWN_OPTIONS = (
     "name",
@@ -37,6 +39,7 @@ class _Task(NamedTuple):
     num_shards: int = 1
     shard_index: int = 0
     is_whole_corpus: bool = False
+    used_keys: frozenset[str] | None = None
 
 
 class MultiProcDataset(Wrapper):
@@ -65,20 +68,31 @@ class MultiProcDataset(Wrapper):
         self._workers: list[Worker] = []
         self._num_busy = 0
         self._order: np.ndarray | None = None
+        self._unknown_counts: UnknownCounts = {}
 
     # In a worker
 
     def _serve(self, channel: Channel) -> None:
-        """For each task send the number of sequences if it is known, and then the sequences."""
+        """For each task send the number of sequences if it is known, then the sequences and their unknown words."""
         dataset = self._make_part(self._spec, self.dataset.name, **self._defaults)
         while True:
             task: _Task = channel.receive()
             if task.is_whole_corpus:
                 dataset.use_whole_corpus()
+            if task.used_keys is not None:
+                dataset.use_keys(task.used_keys)
             dataset.set_sharding(num_shards=task.num_shards, shard_index=task.shard_index)
             dataset.init_seq_order(epoch=task.epoch, seq_order=task.seq_order)
             channel.send(dataset._finite_num_seqs())
-            send_all(channel, dataset.sequences())
+            send_all(channel, self._sequences_and_counts(dataset, channel))
+
+    @staticmethod
+    def _sequences_and_counts(dataset: Dataset, channel: Channel) -> Iterator[DatasetSeq]:
+        for number, seq in enumerate(dataset.sequences(), 1):
+            yield seq
+            if number % _SEQS_PER_COUNT == 0 and (counts := take_unknown_counts(dataset)):
+                channel.send(counts)
+        channel.send(take_unknown_counts(dataset))
 
     # In the parent
 
@@ -96,7 +110,7 @@ class MultiProcDataset(Wrapper):
             self._order = current_order(self.dataset, needed_for="sharing out the work", otherwise=hint)
             tasks = [_Task(epoch, self._order[number :: self.num_workers].tolist()) for number in numbers]
         self._num_seqs = self._hand_out(tasks)
-        return in_turns(map(self._results, numbers))
+        return round_robin(map(self._results, numbers))
 
     def _hand_out(self, tasks: list[_Task]) -> int | None:
         """Returns the number of sequences, if the workers know it."""
@@ -105,7 +119,7 @@ class MultiProcDataset(Wrapper):
             self._workers.append(Worker(self._serve, name=name, buffer_size=self.buffer_size))
         self._num_busy = self.num_workers
         for worker, task in zip(self._workers, tasks, strict=True):
-            worker.send(task)
+            worker.send(task._replace(used_keys=self._used_keys))
         counts = [worker.receive(lambda: "its first sequence") for worker in self._workers]
         if self._order is None:
             return None if None in counts else sum(counts)
@@ -116,11 +130,19 @@ class MultiProcDataset(Wrapper):
 
     def _results(self, number: int) -> Iterator[DatasetSeq]:
         source = None if self._order is None else self.dataset
-        for seq in receive_all(self._workers[number], source, slice(number, None, self.num_workers)):
+        positions = slice(number, None, self.num_workers)
+        for seq in receive_all(self._workers[number], source, positions, on_other=self._add_unknown_counts):
             if self._num_seqs is not None:
                 seq.complete_frac = None  # The position in the whole epoch tells it better.
             yield seq
         self._num_busy -= 1
+
+    def _add_unknown_counts(self, counts: UnknownCounts) -> None:
+        add_counts(self._unknown_counts, counts)
+
+    def _take_unknown_counts(self) -> UnknownCounts:
+        counts, self._unknown_counts = self._unknown_counts, {}
+        return counts
 
     def _stop(self) -> None:
         """Workers in the middle of an epoch are replaced; idle ones are kept, with their indexes."""

@@ -146,8 +146,10 @@ def _detach_from_parent() -> None:
         signal.signal(stop_signal, signal.SIG_DFL)
     # Another thread of the parent may have held a lock of its streams.
     sys.stdout, sys.stderr = (os.fdopen(number, "w", buffering=1, closefd=False) for number in (1, 2))
-    if eager_api := sys.modules.get("tensorflow.python.pywrap_tfe"):
-        vars(eager_api).update(TFE_Py_Execute=_refuse_op, TFE_Py_FastPathExecute=_refuse_op)
+    if sys.modules.get("tensorflow"):
+        from returnn_tf.tensor.tf_internals import replace_eager_execution
+
+        replace_eager_execution(_refuse_op)
 
 
 def _refuse_op(*_: object) -> NoReturn:

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import itertools
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from returnn_tf.base.errors import UserError, located, suggest, unknown
-from returnn_tf.datasets.base import Dataset
-from returnn_tf.datasets.cached import CachedDataset2
-from returnn_tf.datasets.factory import init_dataset
-from returnn_tf.datasets.option_values import dims_and_ranks
-from returnn_tf.datasets.sequence import DatasetSeq
+from returnn_tf.datasets.core.cached import CachedDataset2
+from returnn_tf.datasets.core.dataset import Dataset
+from returnn_tf.datasets.core.factory import init_dataset
+from returnn_tf.datasets.core.options import dims_and_ranks
+from returnn_tf.datasets.core.sequence import DatasetSeq
 
 __all__ = ["Wrapper", "current_order", "load"]
 
@@ -28,6 +28,7 @@ class Wrapper(CachedDataset2):
         super().__init__(**options)
         self.parts: list[Dataset] = []
         self._sharded_parts: list[Dataset] = []
+        self._keys_of_parts: list[Mapping[str, str]] = []  # from our keys to each part's, if the names differ
         self._origins: dict[str, tuple[Dataset, str]] = {}
         self._stream: Iterator[tuple[int, DatasetSeq]] = iter(())
 
@@ -36,6 +37,8 @@ class Wrapper(CachedDataset2):
     def _make_part(self, spec: Any, name: str, **defaults: Any) -> Dataset:
         """A dataset that inherits the seed offset, but not the shard: an epoch must be sharded only once."""
         part = init_dataset(spec, name=name, defaults=defaults | {"_num_shards": 1, "_shard_index": 0}, parent=self)
+        if self._used_keys is not None:
+            part.use_keys(self._used_keys)
         if part.chunking or part.context_frames:
             _log.warning("'chunking' and 'context_window' have no effect on %r: set them on the outermost one.", part)
         return part
@@ -43,6 +46,7 @@ class Wrapper(CachedDataset2):
     def _add_part(self, spec: Any, name: str, *, sharded: bool = False, **defaults: Any) -> Dataset:
         """With `sharded`, the part chooses its own sequences, and so it is the one to take this worker's shard."""
         self.parts.append(part := self._make_part(spec, name, **defaults))
+        self.rate_choice.include(part.rate_choice)
         if sharded:
             self._sharded_parts.append(part)
             if self._num_shards > 1:
@@ -71,7 +75,8 @@ class Wrapper(CachedDataset2):
         self.num_outputs |= {key: value for key, value in dims_and_ranks(data_dims).items() if key in self.num_outputs}
 
     def _warn_of_own_order(self, chooser: str) -> None:
-        """RETURNN ignores these options without a word, so configs that have them must keep working."""
+        """RETURNN ignores these options without a word. Those that only order and split an epoch do no harm."""
+        self.selection.refuse_unused_filters(f"a {type(self).__name__} chooses no sequences", f"Set it on {chooser}.")
         counts = [option for option in ("partition_epoch", "repeat_epoch") if getattr(self, option) > 1]
         for option in counts + self.selection.unused_options():
             _log.warning("%r has no effect on a %s: set it on %s.", option, type(self).__name__, chooser)
@@ -119,6 +124,17 @@ class Wrapper(CachedDataset2):
         super().use_whole_corpus()
         for part in self.parts:
             part.use_whole_corpus()
+
+    def use_keys(self, keys: Collection[str]) -> None:
+        super().use_keys(keys)
+        for number, part in enumerate(self.parts):
+            part.use_keys(self._keys_in_part(number, keys))
+
+    def _keys_in_part(self, number: int, keys: Collection[str]) -> Collection[str]:
+        """The keys of a part that our `keys` are made of."""
+        if not self._keys_of_parts:
+            return keys
+        return [part_key for key, part_key in self._keys_of_parts[number].items() if key in keys]
 
     def supports_sharding(self) -> bool:
         return all(part.supports_sharding() for part in self._sharded_parts)

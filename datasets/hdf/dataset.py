@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,12 +10,13 @@ import numpy as np
 
 from returnn_tf.base.errors import UserError
 from returnn_tf.base.files import PathLike
+from returnn_tf.datasets.batching.windows import read_windows
+from returnn_tf.datasets.core.indexed import IndexedDataset
+from returnn_tf.datasets.core.labels import require_same_labels
+from returnn_tf.datasets.core.options import file_names
+from returnn_tf.datasets.core.ragged import joined, offsets, ranges
+from returnn_tf.datasets.core.sequence import dtype_name
 from returnn_tf.datasets.hdf.file import TAGS, Column, HDFFile, decode
-from returnn_tf.datasets.indexed import IndexedDataset
-from returnn_tf.datasets.option_values import file_names
-from returnn_tf.datasets.ragged import joined, offsets, ranges
-from returnn_tf.datasets.sequence import dtype_name
-from returnn_tf.datasets.windows import read_windows
 
 __all__ = ["HDFDataset"]
 
@@ -28,9 +28,22 @@ _BYTES_PER_TAG = 128
 
 
 class HDFDataset(IndexedDataset):
-    """The sequences of `files`, one file after the other. The first file decides the data keys.
+    """The sequences in HDF files, as `HDFWriter` and the task "forward" write them.
 
-    `cache_byte_size` and `use_cache_manager` have no effect: the operating system's page cache does their job.
+    Args:
+        files: One file, or several that are read one after the other. The first decides the data keys.
+        cache_byte_size: Has no effect: the operating system's page cache does that job.
+        use_cache_manager: Has no effect.
+        **options: Those of `Dataset`.
+
+    Example:
+        >>> from returnn_tf.datasets import HDFDataset, HDFWriter
+        >>> with HDFWriter("train.hdf") as writer:
+        ...     writer.add("long", {"data": [1, 2, 3]})
+        ...     writer.add("short", {"data": [4]})
+        >>> dataset = HDFDataset(["train.hdf"], seq_ordering="sorted")
+        >>> [(seq.seq_tag, seq.features["data"].tolist()) for seq in dataset.sequences()]
+        [('short', [4]), ('long', [1, 2, 3])]
     """
 
     applies_window = True
@@ -45,9 +58,7 @@ class HDFDataset(IndexedDataset):
     ) -> None:
         super().__init__(**options)
         self.files = file_names(files)
-        # An open file takes a descriptor for each of its arrays, and other datasets need theirs.
-        max_open = os.sysconf("SC_OPEN_MAX") // 16
-        opened = [HDFFile(path, stay_open=number < max_open) for number, path in enumerate(self.files)]
+        opened = [HDFFile(path) for path in self.files]
         self._files = [file for file in opened if file.num_seqs and file.columns]
         if not self._files:
             raise UserError("it holds no sequences.", where=opened[0].where)
@@ -55,14 +66,15 @@ class HDFDataset(IndexedDataset):
         for file in self._files[1:]:
             _check_same_layout(file, self._files[0])
         self._first_seqs = offsets(np.array([file.num_seqs for file in self._files]))
-        self._lengths, self._first_rows, self._keep = {}, {}, {}
+        self._lengths, self._first_rows, self._keep, self._dtypes = {}, {}, {}, {}
         for key, column in self._columns.items():
             parts = [file.columns[key] for file in self._files]
             self._lengths[key] = joined([part.lengths for part in parts])
             self._first_rows[key] = joined([_first_rows(part.lengths) for part in parts])
             self._keep[key] = sum(part.num_bytes for part in parts) <= _MAX_KEPT_BYTES
+            self._dtypes[key] = np.result_type(*{part.dtype for part in parts})
             self.num_outputs[key] = column.dim, 1 + len(column.frame_shape)
-        self.labels = {key: column.labels for key, column in self._columns.items() if column.labels}
+        self.labels = {key: labels for key in self._columns if (labels := _common_labels(self._files, key))}
         self.num_inputs = self._columns["data"].dim if "data" in self._columns else 0
         if self.window > 1:
             if "data" not in self._columns or len(self._columns["data"].frame_shape) != 1:
@@ -76,7 +88,7 @@ class HDFDataset(IndexedDataset):
         return list(self._columns)
 
     def get_data_dtype(self, key: str) -> str:
-        return dtype_name(self._columns[key].dtype)
+        return dtype_name(self._dtypes[key])
 
     def get_data_shape(self, key: str) -> list[int | None]:
         return [self.get_data_dim(key)] if self._is_windowed(key) else list(self._columns[key].frame_shape)
@@ -136,6 +148,15 @@ def _first_rows(lengths: np.ndarray) -> np.ndarray:
     return np.subtract(rows, lengths, out=rows)
 
 
+def _common_labels(files: list[HDFFile], key: str) -> list[str]:
+    """The labels of those files that have any."""
+    first, *others = [file for file in files if file.columns[key].labels] or files[:1]
+    for file in others:
+        between = f"the {first.where} and the {file.where}"
+        require_same_labels(key, first.columns[key].labels, file.columns[key].labels, between)
+    return first.columns[key].labels
+
+
 def _check_same_layout(file: HDFFile, first: HDFFile) -> None:
     for key, expected in first.columns.items():
         if key not in file.columns or file.columns[key].path != expected.path:
@@ -144,8 +165,6 @@ def _check_same_layout(file: HDFFile, first: HDFFile) -> None:
         if _describe(found) != _describe(expected):
             message = f"{key!r} holds {_describe(found)}, but in the {first.where} it holds {_describe(expected)}."
             raise UserError(message, where=file.where)
-        if found.labels and expected.labels and found.labels != expected.labels:
-            _log.warning("The labels of %r in the %s differ from those in the %s.", key, file.where, first.where)
     if extra := sorted(file.columns.keys() - first.columns.keys()):
         _log.warning("The keys %s of the %s are not used, because the %s lacks them.", extra, file.where, first.where)
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import math
+import os
+import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,15 +17,20 @@ import numpy as np
 
 from returnn_tf.base.errors import UserError, located
 from returnn_tf.base.files import PathLike, require_file
-from returnn_tf.datasets.open_file import OpenFile
-from returnn_tf.datasets.ragged import ranges
+from returnn_tf.datasets.core.ragged import ranges
+from returnn_tf.datasets.files.open_file import OpenFile
 
-__all__ = ["NO_LABELS", "TAGS", "Column", "HDFFile", "decode", "reading"]
+__all__ = ["LABELS_WITH_NUL", "NO_LABELS", "TAGS", "Column", "HDFFile", "Handle", "decode", "reading"]
 
 _log = logging.getLogger(__name__)
 
 TAGS = "seqTags"
 NO_LABELS = "dummy-label"
+LABELS_WITH_NUL = "labels_with_nul"
+"""An attribute of a list of labels: JSON that maps ids to the labels that an HDF string cannot hold."""
+
+_open_objects: dict[object, dict[str, Any]] = {}
+"""For each `Handle` with an open file, oldest first: its groups and arrays. The file closes with the last of them."""
 
 
 @dataclass(frozen=True)
@@ -56,53 +64,78 @@ class _Contiguous:
         return np.frombuffer(bytearray().join(parts), self.dtype).reshape(-1, *self.frame_shape)
 
 
-class HDFFile:
-    """Reads the layout at once, and opens the file again when rows are first asked for.
+class Handle:
+    """Opens an HDF file when it is read. All handles together take at most an eighth of the process's descriptors."""
 
-    Without `stay_open` it holds no file descriptor between reads.
-    """
-
-    def __init__(self, path: PathLike, *, stay_open: bool = True) -> None:
-        self.where = f"file {str(path)!r}"
-        self._path = require_file(path).absolute()
-        self._stay_open = stay_open
+    def __init__(self, path: PathLike, **options: Any) -> None:
+        """`options` are those of `h5py.File`."""
+        self.path = require_file(path).absolute()
+        self._options, self._key = options, object()
         self._version = self._version_on_disk()
-        self._arrays: dict[str, np.ndarray | h5py.Dataset | _Contiguous] = {}
-        with reading(self.where), h5py.File(self._path, "r") as file:
+        weakref.finalize(self, _open_objects.pop, self._key, None)
+
+    def __getitem__(self, name: str) -> Any:
+        """A group or an array. Keeping it keeps the file open."""
+        objects = _open_objects.get(self._key) or self._open()
+        if name not in objects:
+            objects[name] = objects["/"][name]
+        return objects[name]
+
+    def close(self) -> None:
+        _open_objects.pop(self._key, None)
+
+    def _open(self) -> dict[str, Any]:
+        if self._version_on_disk() != self._version:
+            raise UserError("it has changed since the dataset was made.", "Start again once it is complete.")
+        objects = _open_objects[self._key] = {"/": h5py.File(self.path, "r", **self._options)}
+        if len(_open_objects) > max(os.sysconf("SC_OPEN_MAX") // 8, 1):
+            with suppress(RuntimeError, StopIteration):  # another thread has changed the pool
+                _open_objects.pop(next(iter(_open_objects)), None)
+        return objects
+
+    def _version_on_disk(self) -> tuple[int, int]:
+        status = self.path.stat()
+        return status.st_size, status.st_mtime_ns
+
+
+class HDFFile:
+    """Reads the layout at once, and opens the file again when rows are first asked for."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.where = f"file {str(path)!r}"
+        # HDF5's chunk cache would read whole chunks for the few rows that a random order needs of each.
+        self._handle = Handle(path, rdcc_nbytes=0)
+        self._arrays: dict[str, np.ndarray | _Contiguous | None] = {}  # None: HDF5 has to read it
+        with reading(self.where), h5py.File(self._handle.path, "r") as file:
             self.columns = _read_columns(file)
             self.num_seqs = len(file["seqLengths"])
 
     def read(self, path: str, starts: np.ndarray, counts: np.ndarray, *, keep: bool) -> np.ndarray:
         """These row ranges of the array at `path`, joined. `keep` allows holding the whole array in memory."""
         with reading(self.where):
-            array = self._arrays[path] if path in self._arrays else self._open(path, keep)
-            if keep or self._stay_open:
-                self._arrays[path] = array
-            if isinstance(array, np.ndarray):
+            if path not in self._arrays:
+                self._arrays[path] = self._without_hdf5(path, keep)
+            if isinstance(array := self._arrays[path], np.ndarray):
                 return array.take(ranges(starts, counts), axis=0)
             starts, ends = _runs(starts, counts)
-            if isinstance(array, _Contiguous):
+            if array:
                 return array.read(starts, ends)
-            return np.concatenate([array[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)])
+            rows = self._handle[path]
+            return np.concatenate([rows[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)])
 
-    def _open(self, path: str, keep: bool) -> np.ndarray | h5py.Dataset | _Contiguous:
-        if self._version_on_disk() != self._version:
-            raise UserError("it has changed since the dataset was made.", "Start again once it is complete.")
-        # HDF5's chunk cache would read whole chunks for the few rows that a random order needs of each.
-        array = h5py.File(self._path, "r", rdcc_nbytes=0)[path]
+    def _without_hdf5(self, path: str, keep: bool) -> np.ndarray | _Contiguous | None:
+        self._handle.close()  # Opening it anew shows whether the file has changed.
+        array = self._handle[path]
+        self._handle.close()
         offset = array.id.get_offset()
-        is_plain = offset is not None and array.size > 0 and not array.dtype.hasobject and not array.file.userblock_size
-        if is_plain and self._stay_open:
-            with self._path.open("rb") as file:
+        if offset is not None and array.size > 0 and not array.dtype.hasobject and not array.file.userblock_size:
+            with self._handle.path.open("rb") as file:
                 return _Contiguous(OpenFile(file, self.where), offset, array.dtype, array.shape[1:])
-        return array[...] if keep else array
-
-    def _version_on_disk(self) -> tuple[int, int]:
-        status = self._path.stat()
-        return status.st_size, status.st_mtime_ns
+        return array[...] if keep else None
 
     def close(self) -> None:
         self._arrays.clear()
+        self._handle.close()
 
 
 @contextmanager
@@ -111,7 +144,7 @@ def reading(where: str) -> Iterator[None]:
     with located(where):
         try:
             yield
-        except (OSError, KeyError, RuntimeError, ValueError) as error:
+        except (OSError, LookupError, RuntimeError, ValueError) as error:
             hint = "Is it an HDF file, and was it written or copied to its end?"
             raise UserError(f"cannot read it: {error}.", hint) from error
 
@@ -171,6 +204,8 @@ def _read_column(file: h5py.File, path: str, labels_path: str, size: Any, length
         _log.warning("%s: no sequence uses the last %d rows of %r.", file.filename, num_rows - num_frames, path)
     has_labels = labels_path in file and file[labels_path].dtype.kind in "SO"
     labels = decode(file[labels_path][...].ravel()) if has_labels else []
+    for index, label in json.loads(file[labels_path].attrs.get(LABELS_WITH_NUL, "{}") if labels else "{}").items():
+        labels[int(index)] = label
     # Old files give the dim alone, newer ones the dim and the rank.
     dim = array.shape[-1] if array.ndim > 1 else int(np.ravel(size if size is not None else len(labels) or 1)[0])
     if len(labels) == 1 and (dim != 1 or labels == [NO_LABELS]):

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import h5py
 import numpy as np
 
 from returnn_tf.base.errors import UserError, unknown
-from returnn_tf.base.files import PathLike, require_file
+from returnn_tf.base.files import PathLike
 from returnn_tf.base.registry import Registry
-from returnn_tf.datasets.hdf.file import decode, reading
-from returnn_tf.datasets.indexed import IndexedDataset
-from returnn_tf.datasets.option_values import file_names
+from returnn_tf.datasets.core.indexed import IndexedDataset
+from returnn_tf.datasets.core.labels import require_same_labels
+from returnn_tf.datasets.core.options import file_names
+from returnn_tf.datasets.hdf.file import Handle, decode, reading
 
 __all__ = ["NextGenHDFDataset"]
 
@@ -26,27 +27,53 @@ def _expand_segments(segments: np.ndarray) -> np.ndarray:
     return frames.ravel()
 
 
+def _feature_names(streams: h5py.Group) -> Iterator[tuple[str, list[str]]]:
+    for name, stream in streams.items():
+        if "feature_names" in stream and stream["feature_names"].dtype.kind in "SO":
+            yield name, decode(stream["feature_names"][...].ravel())
+
+
 _PARSERS: Registry[Callable[[np.ndarray], np.ndarray]] = Registry(
     "parser", {"feature_sequence": np.asarray, "sparse": np.asarray, "segment_alignment": _expand_segments}
 )
 
 
 class NextGenHDFDataset(IndexedDataset):
-    """Each stream is a data key, and `input_stream_name` is also "data". The first file decides the streams."""
+    """The sequences in HDF files that hold an array for each sequence and stream. Each stream is a data key.
+
+    Args:
+        input_stream_name: The stream that is also the key "data".
+        files: One file, or several that are read one after the other. The first decides the streams.
+        **options: Those of `Dataset`.
+
+    Example:
+        >>> import h5py
+        >>> from returnn_tf.datasets import NextGenHDFDataset
+        >>> with h5py.File("train.hdf", "w") as file:
+        ...     file["seq_names"] = ["first"]
+        ...     file["streams/mfcc/data/first"] = np.zeros((5, 13), "float32")
+        ...     file["streams/mfcc"].attrs["parser"] = "feature_sequence"
+        >>> [seq.features["data"].shape for seq in NextGenHDFDataset("mfcc", ["train.hdf"]).sequences()]
+        [(5, 13)]
+    """
 
     def __init__(self, input_stream_name: str, files: PathLike | Iterable[PathLike], **options: Any) -> None:
         super().__init__(**options)
         self.files = file_names(files)
-        self._open_files: dict[PathLike, h5py.File] = {}
+        self._handles = {path: Handle(path) for path in self.files}
         self._seqs: list[tuple[PathLike, str]] = []
         self._lengths: dict[str, np.ndarray] = {}
+        first_labels: dict[str, tuple[PathLike, list[str]]] = {}
         for path in self.files:
             with reading(f"file {str(path)!r}"):
-                self._seqs += [(path, tag) for tag in decode(self._file(path)["seq_names"][...])]
+                self._seqs += [(path, tag) for tag in decode(self._handles[path]["/"]["seq_names"][...])]
+                for name, labels in _feature_names(self._handles[path]["streams"]):
+                    first, known = first_labels.setdefault(name, (path, labels))
+                    require_same_labels(name, known, labels, f"the files {str(first)!r} and {str(path)!r}")
         if not self._seqs:
             raise UserError("it holds no sequences.", where=f"file {str(self.files[0])!r}")
         with reading(self.locate(0)):
-            self._describe_streams(self._file(self._seqs[0][0])["streams"], input_stream_name)
+            self._describe_streams(self._handles[self._seqs[0][0]]["streams"], input_stream_name)
 
     def _describe_streams(self, streams: h5py.Group, input_stream_name: str) -> None:
         if input_stream_name not in streams:
@@ -59,14 +86,9 @@ class NextGenHDFDataset(IndexedDataset):
             self.num_outputs[key], self._dtypes[key] = (dim, example.ndim), example.dtype.name
         self.num_inputs = self.num_outputs["data"][0]
 
-    def _file(self, path: PathLike) -> h5py.File:
-        if path not in self._open_files:
-            self._open_files[path] = h5py.File(require_file(path), "r")
-        return self._open_files[path]
-
     def _array(self, name: str, index: int) -> tuple[h5py.Dataset, Callable[[np.ndarray], np.ndarray]]:
         path, tag = self._seqs[index]
-        stream = self._file(path)["streams"][name]
+        stream = self._handles[path]["streams"][name]
         parser = stream.attrs["parser"]
         # A slash would start a group.
         return stream["data"][tag.replace("/", "\\")], _PARSERS[
@@ -113,4 +135,5 @@ class NextGenHDFDataset(IndexedDataset):
     def finish_epoch(self, *, free_resources: bool = False) -> None:
         super().finish_epoch(free_resources=free_resources)
         if free_resources:
-            self._open_files.clear()
+            for handle in self._handles.values():
+                handle.close()

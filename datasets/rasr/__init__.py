@@ -1,4 +1,4 @@
-"""Data from the speech recognition toolkit RASR, once called Sprint. See docs/rasr-data.md."""
+"""Data from the speech recognition toolkit RASR, once called Sprint. See docs/guide/rasr-data.md."""
 
 from returnn_tf.datasets.rasr.bliss import Segment, read_segments
 from returnn_tf.datasets.rasr.cache import SprintCacheDataset

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from returnn_tf.base.errors import UserError, located
 from returnn_tf.base.files import PathLike, read_bytes, require_file
-from returnn_tf.datasets.item_lists import named_file, read_items
+from returnn_tf.datasets.files.lists import named_file, read_items
 from returnn_tf.datasets.rasr.binary import Cursor
 
 __all__ = ["ENTRY_END", "ENTRY_START", "MAGIC", "Entry", "read_index"]

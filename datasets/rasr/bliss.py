@@ -11,13 +11,15 @@ from xml.etree.ElementTree import Element
 
 from returnn_tf.base.errors import UserError, located
 from returnn_tf.base.files import PathLike
-from returnn_tf.datasets.item_lists import named_file
+from returnn_tf.base.text import split_words
+from returnn_tf.datasets.files.lists import named_file
 from returnn_tf.datasets.rasr.xml_events import xml_events
 
 __all__ = ["Segment", "read_segments"]
 
 _MAX_INCLUDE_DEPTH = 16
 _SECTIONS = "corpus", "subcorpus", "recording"
+_ENTRIES = "segment", "recording", "speaker-description", "condition-description", "include"
 
 
 class Segment(NamedTuple):
@@ -54,7 +56,7 @@ def _read(path: Path, includer: _Section | None, depth: int) -> Iterator[Segment
     last = None
     with located(f"file {str(path)!r}"):
         try:
-            for starts, element in xml_events(path, "corpus"):
+            for starts, element in xml_events(path, "corpus", _ENTRIES):
                 if starts:
                     parents.append(element)
                     if element.tag in _SECTIONS:
@@ -97,8 +99,8 @@ def _child(element: Element, section: _Section, path: Path, depth: int) -> Itera
 def _segment(element: Element, recording: _Section) -> Segment:
     if recording.audio is None:
         raise UserError(f"a <segment> in {recording.name!r} stands outside any <recording>.")
-    name = element.get("name") or str(len(recording.segment_names) + 1)
-    while name in recording.segment_names and not element.get("name"):
+    name = element.get("name", str(len(recording.segment_names) + 1))
+    while name in recording.segment_names and "name" not in element.attrib:
         name += "+"
     full_name = f"{recording.name}/{name}"
     with located(f"segment {full_name!r}"):
@@ -107,7 +109,7 @@ def _segment(element: Element, recording: _Section) -> Segment:
         recording.segment_names.add(name)
         start, end, track = _span(element)
         orth, speaker = element.find("orth"), element.find("speaker")
-        text = "" if orth is None else " ".join(_text(orth).split())
+        text = "" if orth is None else " ".join(split_words(_text(orth)))
         speaker_name = recording.speaker if speaker is None else _attribute(speaker, "name")
         return Segment(full_name, text, recording.audio, start, end, track, speaker_name)
 
@@ -131,6 +133,7 @@ def _text(element: Element) -> str:
 
 
 def _attribute(element: Element, name: str) -> str:
-    if not (value := element.get(name)):
+    """It may be empty."""
+    if (value := element.get(name)) is None:
         raise UserError(f"a <{element.tag}> lacks the attribute {name!r}.")
     return value

@@ -10,12 +10,12 @@ import numpy as np
 from returnn_tf.base.errors import UserError, located, unknown
 from returnn_tf.base.files import PathLike
 from returnn_tf.base.registry import check_options, keyword_options
-from returnn_tf.datasets.lazy import forget, lazy
-from returnn_tf.datasets.on_demand import OnDemandDataset
+from returnn_tf.datasets.core.lazy import forget, lazy
+from returnn_tf.datasets.core.on_demand import OnDemandDataset
+from returnn_tf.datasets.files.lists import examples
 from returnn_tf.datasets.rasr.archive import Entry, read_index
 from returnn_tf.datasets.rasr.labeling import AllophoneLabeling
 from returnn_tf.datasets.rasr.payloads import parse_alignments, parse_features
-from returnn_tf.datasets.seq_lists import examples
 
 __all__ = ["SprintCacheDataset"]
 

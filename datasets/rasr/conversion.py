@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from returnn_tf.base.errors import UserError, located, unknown
-from returnn_tf.datasets.cleaners import get_post_processor
+from returnn_tf.base.text import trim
+from returnn_tf.datasets.batching.windows import sliding_window
+from returnn_tf.datasets.files.lists import read_seq_list
 from returnn_tf.datasets.rasr.trainer import FedSegment
-from returnn_tf.datasets.seq_lists import read_seq_list
+from returnn_tf.datasets.text.cleaners import get_post_processor
 from returnn_tf.datasets.vocabulary import as_vocabulary
-from returnn_tf.datasets.windows import sliding_window
 
 __all__ = ["SegmentConverter"]
 
@@ -44,6 +45,7 @@ class SegmentConverter:
         bpe = {"class": "BytePairEncoding", **bpe} if isinstance(bpe, Mapping) and bpe else bpe
         given = {"bpe": bpe, "orth_classes": orth_vocab}
         self.vocabularies = {key: as_vocabulary(option) for key, option in given.items() if option}
+        self.to_ids: dict[str, Callable[[str], list[int]]] = {}  # The dataset gives one for each vocabulary.
         self._maps = {
             key: ids if isinstance(ids, Mapping) else {text: index for index, text in enumerate(read_seq_list(ids))}
             for key, ids in target_maps.items()
@@ -70,7 +72,7 @@ class SegmentConverter:
         data = {"data": sliding_window(frames, self._window)}
         if (classes := segment.arrays.get("classes")) is not None:
             data["classes"] = self._alignment(classes, len(frames), num_classes)
-        return data | self._from_texts({key: text.strip() for key, text in segment.texts.items()}, len(frames))
+        return data | self._from_texts({key: trim(text) for key, text in segment.texts.items()}, len(frames))
 
     def _alignment(self, classes: np.ndarray, num_frames: int, num_classes: int) -> np.ndarray:
         if classes.shape != (expected := -(-num_frames // self._frames_per_label),):
@@ -88,7 +90,7 @@ class SegmentConverter:
                 )
         if "orth" in texts:
             texts["orth"] = self._clean(texts["orth"])
-        data = {key: np.array(each.get_seq(texts["orth"]), np.int32) for key, each in self.vocabularies.items()}
+        data = {key: np.array(to_ids(texts["orth"]), np.int32) for key, to_ids in self.to_ids.items()}
         for key, text in texts.items():
             if key in self._maps:
                 data[key] = self._mapped(key, text, num_frames)

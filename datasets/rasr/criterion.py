@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import queue
 import shutil
@@ -12,12 +13,17 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from returnn_tf.base.errors import UserError
-from returnn_tf.datasets.option_values import file_names, whole_number
+from returnn_tf.datasets.core.options import file_names, whole_number
 from returnn_tf.datasets.rasr.program import Program, argument_words, bridge_options, checked_timeout
 
 __all__ = ["Automaton", "Criterion"]
 
 T = TypeVar("T")
+
+_RASR_INFINITY = float(np.finfo(np.float32).max)  # its score of what is impossible
+_SOFTMAX = (
+    "--layer-type=softmax"  # what its segment loop takes our output for. Without "*.", no layer of its own sees it
+)
 
 
 class Automaton(NamedTuple):
@@ -61,7 +67,10 @@ class Criterion:
     def losses(
         self, names: Sequence[str], log_posteriors: Sequence[np.ndarray]
     ) -> list[tuple[float, np.ndarray] | None]:
-        """For each segment's [T, V]: the loss and its gradient before the softmax, or None if RASR skips it."""
+        """For each segment's [T, V]: the loss and its gradient before the softmax, or None if RASR skips it.
+
+        If the model has diverged, the loss is NaN or infinite: also where RASR skips a segment for such scores.
+        """
         return self._ask(_Server.loss, names, log_posteriors)
 
     def _ask(self, request: Callable[..., T], *columns: Sequence[Any]) -> list[T]:
@@ -103,8 +112,9 @@ class _Server(Program):
         ours = {"python-control-enabled": "true", "pymod-config": config}
         if segment_order:
             ours |= {"python-segment-order-config": config, "python-segment-order-allow-copy": "false"}
+        options = bridge_options("returnn_tf_criterion", ours, segment_order=segment_order)
         # The user's arguments come last, because many switch the segment order off again.
-        self._start([*command, *bridge_options("returnn_tf_criterion", ours, segment_order=segment_order), *words])
+        self._start([*command, *options, _SOFTMAX, *words])
 
     def automaton(self, name: str) -> Automaton:
         header, arrays = self._request("automaton", name, {})
@@ -116,12 +126,16 @@ class _Server(Program):
     def loss(self, name: str, log_posteriors: np.ndarray) -> tuple[float, np.ndarray] | None:
         if not len(log_posteriors):
             return None
+        if not log_posteriors.max() < math.inf:
+            return math.nan, np.zeros_like(log_posteriors)
         header, arrays = self._request("loss", name, {"log_posteriors": log_posteriors})
-        if header["kind"] == "skipped" or arrays["loss"] == np.inf:
-            return None
+        if header["kind"] == "skipped":
+            return (math.inf, np.zeros_like(log_posteriors)) if log_posteriors.min() == -math.inf else None
         if (shape := arrays["signal"].shape) != log_posteriors.shape:
             raise self._failure(f"sent an error signal of shape {shape} for scores of shape {log_posteriors.shape}")
-        return float(arrays["loss"]), arrays["signal"]
+        if abs(loss := float(arrays["loss"])) >= _RASR_INFINITY:
+            return math.inf, np.zeros_like(log_posteriors)
+        return loss, arrays["signal"]
 
     def _request(
         self, kind: str, name: str, arrays: Mapping[str, np.ndarray]

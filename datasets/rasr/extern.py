@@ -8,13 +8,13 @@ from typing import Any
 
 from returnn_tf.base.errors import UserError, located
 from returnn_tf.base.files import PathLike
-from returnn_tf.datasets.cached import CachedDataset2
-from returnn_tf.datasets.option_values import file_names
+from returnn_tf.datasets.core.cached import CachedDataset2
+from returnn_tf.datasets.core.options import file_names
+from returnn_tf.datasets.core.sequence import DatasetSeq
+from returnn_tf.datasets.files.lists import read_seq_list
 from returnn_tf.datasets.rasr.conversion import SegmentConverter
 from returnn_tf.datasets.rasr.program import argument_words, checked_timeout
 from returnn_tf.datasets.rasr.trainer import FedSegment, Trainer
-from returnn_tf.datasets.seq_lists import read_seq_list
-from returnn_tf.datasets.sequence import DatasetSeq
 
 __all__ = ["ExternSprintDataset"]
 
@@ -25,7 +25,7 @@ class ExternSprintDataset(CachedDataset2):
     """Runs the trainer once to learn the dims and keys, and then once for each epoch.
 
     RASR's own options decide the order, not `seq_ordering`. `timeout` is the most seconds that it may stay silent.
-    `suppress_load_seqs_print` has no effect. docs/rasr-data.md explains the other options.
+    `suppress_load_seqs_print` has no effect. docs/guide/rasr-data.md explains the other options.
     """
 
     applies_window = True
@@ -73,6 +73,7 @@ class ExternSprintDataset(CachedDataset2):
             str_add_final_zero=str_add_final_zero,
         )
         self.encoders = dict(self._converter.vocabularies)
+        self._converter.to_ids = {key: self._add_text_encoder(key, vocab) for key, vocab in self.encoders.items()}
         self.bpe, self.orth_vocab = map(self.encoders.get, ("bpe", "orth_classes"))
         self._learn_keys()
 

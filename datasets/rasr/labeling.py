@@ -6,9 +6,9 @@ import numpy as np
 
 from returnn_tf.base.errors import UserError
 from returnn_tf.base.files import PathLike
-from returnn_tf.datasets.item_lists import numbered_items, read_items
+from returnn_tf.base.text import split_words
+from returnn_tf.datasets.files.lists import numbered_items, read_items, read_seq_list
 from returnn_tf.datasets.rasr.payloads import Alignment
-from returnn_tf.datasets.seq_lists import read_seq_list
 
 __all__ = ["AllophoneLabeling"]
 
@@ -65,7 +65,7 @@ class AllophoneLabeling:
 
 
 def _tied_state(path: PathLike, number: int, line: str) -> tuple[str, int]:
-    match line.split():
+    match split_words(line):
         case [state, label] if label.isdecimal() and len(label) < 10:
             return state, int(label)
     raise UserError(f"expected a state and its class, found {line!r:.60}.", where=f"file {str(path)!r}, line {number}")

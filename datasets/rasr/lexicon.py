@@ -8,6 +8,7 @@ from xml.etree.ElementTree import Element
 
 from returnn_tf.base.errors import UserError, located, unknown
 from returnn_tf.base.files import PathLike
+from returnn_tf.base.text import split_words, trim
 from returnn_tf.datasets.rasr.xml_events import xml_events
 
 __all__ = ["Lexicon"]
@@ -32,13 +33,13 @@ class Lexicon:
         self._symbols: set[str] = set()  # A phoneme may have several.
         readers = {"phoneme": self._add_phoneme, "lemma": self._add_lemma}
         with located(f"file {str(filename)!r}"):
-            for starts, element in xml_events(filename, "lexicon"):
+            for starts, element in xml_events(filename, "lexicon", ("lemma", "phoneme")):
                 if not starts and element.tag in readers:
                     readers[element.tag](element)
                     element.clear()
 
     def _add_phoneme(self, element: Element) -> None:
-        symbols, variation = _texts(element, "symbol"), (element.findtext("variation") or "context").strip()
+        symbols, variation = _texts(element, "symbol"), trim(element.findtext("variation") or "context")
         with located(f"phoneme {len(self.phonemes) + 1}"):
             if not symbols or not all(symbols) or self._symbols.intersection(symbols):
                 raise UserError(f"it needs a symbol of its own, but has {symbols}.")
@@ -61,7 +62,7 @@ class Lexicon:
             self.special[kind] = first
 
     def _pronunciation(self, phon: Element) -> dict[str, Any]:
-        symbols = (phon.text or "").split()
+        symbols = split_words(phon.text or "")
         for symbol in symbols if self._symbols else ():
             if symbol not in self._symbols:
                 raise unknown("phoneme", symbol, self._symbols)
@@ -75,4 +76,4 @@ class Lexicon:
 
 
 def _texts(element: Element, tag: str) -> list[str]:
-    return [(child.text or "").strip() for child in element.findall(tag)]
+    return [trim(child.text or "") for child in element.findall(tag)]

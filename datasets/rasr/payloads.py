@@ -1,4 +1,4 @@
-"""What RASR stores for a segment: blocks of feature vectors or of alignments. See docs/rasr-data.md."""
+"""What RASR stores for a segment: blocks of feature vectors or of alignments. See docs/guide/rasr-data.md."""
 
 from __future__ import annotations
 

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import logging
 import os
 import select
 import shlex
 import signal
 import subprocess
+import sys
 import time
 import weakref
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from returnn_tf.base.errors import UserError, located
+from returnn_tf.base.stopping import STOP_SIGNALS
 from returnn_tf.datasets.rasr.bridge import returnn_tf_messages as messages
 
 __all__ = ["Program", "argument_words", "bridge_options", "checked_timeout"]
@@ -31,9 +35,9 @@ _MAX_EXPANSIONS = 8
 
 
 class Program:
-    """It is ended by `stop`, or when this object or our own program goes. Its own output goes to our terminal.
+    """A child process that ends at `stop`, with this object or with our process, but not on the `STOP_SIGNALS`.
 
-    A subclass says by these three what errors call things.
+    Its own output goes to our terminal. A subclass says by these three attributes what errors call things.
     """
 
     _PATH_OPTION: str
@@ -62,15 +66,24 @@ class Program:
     def _start(self, command: Sequence[str]) -> None:
         self._name = command[0]
         _log.debug("starting %s", shlex.join(command))
-        try:
-            with self._child_ends:
-                self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=self._inherited)
-        except OSError as error:
-            self.stop()
-            cause = "this RASR program was not found" if isinstance(error, FileNotFoundError) else error.strerror
-            raise UserError(f"cannot start {self._name!r}: {cause}.", f"Check {self._PATH_OPTION!r}.") from error
+        errors, errors_of_child = self._pipe(to_child=False)
+        os.set_blocking(errors, True)
+        launcher = [sys.executable, "-I", "-S", str(Path(__file__).with_name("launcher.py"))]
+        launcher += [str(os.getpid()), str(errors_of_child), ",".join(str(number.value) for number in STOP_SIGNALS)]
+        # Linux kills the child when the thread that started it ends, so it gets a thread that lasts. The child inherits
+        # that thread's blocked signals, which protects it until it ignores them.
+        thread = ThreadPoolExecutor(1, "RASR", signal.pthread_sigmask, (signal.SIG_BLOCK, STOP_SIGNALS))
+        self._resources.callback(thread.shutdown, wait=False)
+        with self._child_ends:
+            self._process = thread.submit(
+                lambda: subprocess.Popen([*launcher, *command], stdin=subprocess.DEVNULL, pass_fds=self._inherited)
+            ).result()
         self._resources.callback(self._process.wait)
         self._resources.callback(self._process.kill)
+        if number := int(os.read(errors, 16) or 0):
+            self.stop()
+            cause = "this RASR program was not found" if number == errno.ENOENT else os.strerror(number)
+            raise UserError(f"cannot start {self._name!r}: {cause}.", f"Check {self._PATH_OPTION!r}.")
 
     def _receive(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         try:

@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from returnn_tf.base.errors import UserError, located
-from returnn_tf.base.files import PathLike, atomic_path
+from returnn_tf.base.files import PathLike
+from returnn_tf.base.outputs import atomic_path
 from returnn_tf.datasets.rasr.archive import ENTRY_END, ENTRY_START, MAGIC
 
 __all__ = ["CacheWriter", "writing_cache"]

@@ -1,5 +1,6 @@
 """Datasets that need no files. For the same seed they make the sequences that RETURNN makes."""
 
+from returnn_tf.datasets.synthetic.anything import AnythingDataset
 from returnn_tf.datasets.synthetic.dummy import (
     DummyDataset,
     DummyDatasetMultipleDataKeys,
@@ -16,6 +17,7 @@ from returnn_tf.datasets.synthetic.tasks import (
 )
 
 __all__ = [
+    "AnythingDataset",
     "CopyTaskDataset",
     "DummyDataset",
     "DummyDatasetMultipleDataKeys",

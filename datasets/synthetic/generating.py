@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from returnn_tf.base.errors import UserError
-from returnn_tf.datasets.base import Dataset
-from returnn_tf.datasets.cached import CachedDataset2
-from returnn_tf.datasets.option_values import dims_and_ranks
-from returnn_tf.datasets.sequence import DatasetSeq
-from returnn_tf.datasets.windows import sliding_window
+from returnn_tf.datasets.batching.windows import sliding_window
+from returnn_tf.datasets.core.cached import CachedDataset2
+from returnn_tf.datasets.core.dataset import Dataset
+from returnn_tf.datasets.core.options import dims_and_ranks
+from returnn_tf.datasets.core.sequence import DatasetSeq
 
 __all__ = ["GeneratingDataset"]
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from returnn_tf.base.errors import UserError
-from returnn_tf.datasets.sequence import DatasetSeq
+from returnn_tf.datasets.core.sequence import DatasetSeq
 from returnn_tf.datasets.synthetic.generating import GeneratingDataset
 
 __all__ = [

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import itertools
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from returnn_tf.base.errors import UserError, located
-from returnn_tf.datasets.on_demand import OnDemandDataset
-from returnn_tf.datasets.ordered import PER_SEQUENCE_METHODS, OrderedReader
-from returnn_tf.datasets.ragged import offsets, ranges
-from returnn_tf.datasets.reader import EpochReader, Lengths
+from returnn_tf.datasets.core.on_demand import OnDemandDataset
+from returnn_tf.datasets.core.ordered import PER_SEQUENCE_METHODS, OrderedReader
+from returnn_tf.datasets.core.ragged import offsets, ranges
+from returnn_tf.datasets.core.reader import EpochReader, Lengths
 from returnn_tf.datasets.text.lines import Lines
 
 __all__ = ["Labels", "LineDataset"]
@@ -37,17 +37,19 @@ class LineDataset(OnDemandDataset):
     def read_labels(self, indices: np.ndarray) -> dict[str, Labels]:
         """For each data key, the sequences with these corpus indices."""
 
-    def _encode(self, lines: Lines, indices: np.ndarray, encode: Callable[[str], list[int]], dtype: str) -> Labels:
-        seqs, texts = [], lines.read(indices)
+    def _encode(self, key: str, lines: Lines, indices: np.ndarray) -> Labels:
+        encoder, texts = self._text_encoders[key], lines.read(indices)
+        seqs: list[list[int]] = []
         try:
-            for text in texts:
-                seqs.append(encode(text))
+            seqs.extend(encoder.encode_each(texts, indices.tolist()))
         except UserError:
             index = indices[len(seqs)]
             with located(lines.locate(index)), located(self.locate(index)):
                 raise
         lengths = np.fromiter(map(len, seqs), np.int64, len(seqs))
-        return Labels(np.fromiter(itertools.chain.from_iterable(seqs), dtype, lengths.sum()), lengths)
+        ids = np.fromiter(itertools.chain.from_iterable(seqs), self.get_data_dtype(key), lengths.sum())
+        encoder.count(ids, len(seqs))
+        return Labels(ids, lengths)
 
     def _read(self, indices: np.ndarray) -> Iterator[dict[str, np.ndarray]]:
         for start in range(0, len(indices), _BLOCK_SIZE):

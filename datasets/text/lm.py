@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from returnn_tf.base.errors import UserError, located
 from returnn_tf.base.files import PathLike
-from returnn_tf.datasets.cleaners import get_post_processor
-from returnn_tf.datasets.lazy import lazy
-from returnn_tf.datasets.option_values import file_names, refuse_if_set, whole_number
-from returnn_tf.datasets.ordered import OrderedDataset
-from returnn_tf.datasets.ragged import offsets
-from returnn_tf.datasets.seq_lists import read_seq_list
+from returnn_tf.datasets.core.lazy import lazy
+from returnn_tf.datasets.core.options import file_names, refuse_if_set, whole_number
+from returnn_tf.datasets.core.ordered import OrderedDataset
+from returnn_tf.datasets.core.ragged import offsets
+from returnn_tf.datasets.files.lists import read_seq_list
+from returnn_tf.datasets.text.cleaners import get_post_processor
 from returnn_tf.datasets.text.line_dataset import Labels, LineDataset
 from returnn_tf.datasets.text.lines import Lines
-from returnn_tf.datasets.text.orthography import SymbolTable, id_of
+from returnn_tf.datasets.text.orthography import SymbolEncoder, SymbolTable, id_of
 from returnn_tf.datasets.vocabulary import Vocabulary, as_vocabulary
 
 __all__ = ["LmDataset"]
@@ -74,7 +74,7 @@ class LmDataset(LineDataset):
         self._line_limit = whole_number("_debug_limit_line_count", _debug_limit_line_count)
         self._is_partition_scaled = False
         self._skips_invalid, self._max_logged_skips = not error_on_invalid_seq, _log_limit(log_skipped_seqs)
-        self._clean = get_post_processor(orth_post_process) if orth_post_process else None
+        clean = get_post_processor(orth_post_process) if orth_post_process else None
 
         table = SymbolTable(
             symbols_file=_called(orth_symbols_file),
@@ -90,7 +90,11 @@ class LmDataset(LineDataset):
         )
         self.orth_vocab = _vocabulary(orth_vocab, table)
         encoder = self.orth_vocab or table.encoder()
-        self._to_ids = encoder.get_seq
+        text_encoder = self._add_text_encoder(
+            "data", encoder, clean=clean, sample=self._sample_texts, derived_keys=["delayed"]
+        )
+        if isinstance(encoder, SymbolEncoder):
+            encoder.on_removed = text_encoder.count_left_out
         if add_delayed_seq_data:
             self._start_id = id_of(encoder.ids, "delayed_seq_data_start_symbol", delayed_seq_data_start_symbol)
         self._describe_keys(["data", "delayed"] if add_delayed_seq_data else ["data"], encoder.labels, dtype)
@@ -159,11 +163,11 @@ class LmDataset(LineDataset):
 
     # Labels
 
-    def _text_to_ids(self, text: str) -> list[int]:
-        return self._to_ids(self._clean(text) if self._clean else text)
+    def _sample_texts(self) -> Iterator[str]:
+        return self._lines.sample()
 
     def read_labels(self, indices: np.ndarray) -> dict[str, Labels]:
-        data = self._encode(self._lines, indices, self._text_to_ids, self.dtype)
+        data = self._encode("data", self._lines, indices)
         if "delayed" not in self.num_outputs:
             return {"data": data}
         delayed = np.roll(data.ids, 1)
@@ -179,7 +183,7 @@ class LmDataset(LineDataset):
         invalid = []
         for index, text in self._lines.each(order):
             try:
-                self._text_to_ids(text)
+                self._text_encoders["data"].encode(text, index)
             except UserError as error:
                 invalid.append(index)
                 if len(invalid) <= self._max_logged_skips:

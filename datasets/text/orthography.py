@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +14,9 @@ from returnn_tf.base.files import PathLike, read_text
 from returnn_tf.base.json_text import read_json_object
 from returnn_tf.base.literals import parse_literal
 from returnn_tf.base.registry import check_options, keyword_options
-from returnn_tf.datasets.pickles import is_pickle, read_pickle
-from returnn_tf.datasets.vocabulary.files import labels_of_dict, read_labels
+from returnn_tf.base.text import SPACES, split_lines, split_words, trim
+from returnn_tf.datasets.files.pickles import is_pickle, read_pickle
+from returnn_tf.datasets.vocabulary.files import is_dict, labels_of_dict, read_labels
 
 __all__ = ["Splitter", "SymbolEncoder", "SymbolTable", "id_of"]
 
@@ -39,10 +40,10 @@ class Splitter:
         for character in self.remove_chars:
             text = text.replace(character, "")
         if self.word_based and self.collapse_spaces and "[" not in text:
-            return [*self.prefix, *text.split(), *self.postfix]
+            return [*self.prefix, *split_words(text), *self.postfix]
         if self.collapse_spaces:
-            text = " ".join(text.split())
-        return [*self.prefix, *self.symbols(text.strip() if self.final_strip else text), *self.postfix]
+            text = " ".join(split_words(text))
+        return [*self.prefix, *self.symbols(trim(text) if self.final_strip else text), *self.postfix]
 
     def symbols(self, text: str) -> list[str]:
         """The symbols of a text as it is. With words, each white-space character starts a new one."""
@@ -51,7 +52,7 @@ class Splitter:
             if is_special:
                 symbols[len(symbols) - (symbols[-1:] == [""]) :] = [part.upper() if self.upper_case_special else part]
             elif self.word_based:
-                first, *others = re.split(r"\s", part)
+                first, *others = re.split(f"[{SPACES}]", part)
                 symbols[-1:] = ["".join([*symbols[-1:], first])] if first else symbols[-1:]
                 symbols += others
             else:
@@ -76,7 +77,8 @@ def _bracketed_parts(text: str) -> Iterator[tuple[str, bool]]:
 class SymbolEncoder:
     """Splits, replaces symbols, merges runs of `space`, and looks up the ids.
 
-    A symbol without an id becomes the symbols in `stand_in`, or if that is None, is an error.
+    A symbol without an id becomes the symbols in `stand_in`, or if that is None, is an error. `on_removed` hears
+    how many symbols an empty `stand_in` has removed.
     """
 
     labels: list[str]
@@ -86,12 +88,18 @@ class SymbolEncoder:
     space: str | None
     stand_in: Sequence[str] | None
     max_logged: float
+    on_removed: Callable[[int], None] | None = None
 
     def __post_init__(self) -> None:
         self._logged: set[str] = set()
+        self.unknown_label_id = self.ids[self.stand_in[0]] if self.stand_in else None
+        self.unit = "words" if self.split.word_based else "characters"
 
-    def get_seq(self, text: str) -> list[int]:
-        symbols = self.split(text)
+    def words(self, sentence: str) -> list[str]:
+        return [word for word in Splitter(word_based=True, upper_case_special=False)(sentence) if word]
+
+    def get_seq(self, sentence: str) -> list[int]:
+        symbols = self.split(sentence)
         if self.replacements:
             symbols = [new for symbol in symbols for new in self.replacements.get(symbol, (symbol,))]
         try:
@@ -101,6 +109,8 @@ class SymbolEncoder:
                 hint = "Add it, or set 'auto_replace_unknown_symbol' and 'unknown_symbol'."
                 raise UserError(f"the symbol {error} is not in the vocabulary.", hint) from None
             self._report(error.args[0])
+            if self.on_removed and not self.stand_in:
+                self.on_removed(sum(symbol not in self.ids for symbol in symbols))
             return self._look_up([new for old in symbols for new in ((old,) if old in self.ids else self.stand_in)])
 
     def _look_up(self, symbols: list[str]) -> list[int]:
@@ -172,11 +182,11 @@ def _read_symbol_map(path: PathLike) -> tuple[list[str], dict[str, int]]:
     with located(where := f"file {str(path)!r}"):
         if is_pickle(path):
             return labels_of_dict(read_pickle(path))
-        if re.match(r"""\s*\{\s*["']""", text := read_text(path)):
-            return labels_of_dict(parse_literal(text.strip(), where))
+        if is_dict(text := read_text(path)):
+            return labels_of_dict(parse_literal(text, where))
         ids = {}
-        for number, line in enumerate(text.split("\n"), 1):
-            if len(fields := line.split()) == 2 and fields[1].isdecimal():
+        for number, line in enumerate(split_lines(text), 1):
+            if len(fields := split_words(line)) == 2 and fields[1].isdecimal():
                 ids[fields[0]] = int(fields[1])
             elif fields:
                 raise UserError(f"expected a symbol and its id, found {line[:60]!r}.", where=f"line {number}")

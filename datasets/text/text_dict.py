@@ -11,10 +11,11 @@ import numpy as np
 
 from returnn_tf.base.errors import UserError, located, unknown
 from returnn_tf.base.files import PathLike, require_file
-from returnn_tf.datasets.lazy import lazy
-from returnn_tf.datasets.on_demand import OnDemandDataset
-from returnn_tf.datasets.seq_lists import read_tag_dict
+from returnn_tf.datasets.core.lazy import lazy
+from returnn_tf.datasets.core.on_demand import OnDemandDataset
+from returnn_tf.datasets.files.lists import read_tag_dict
 from returnn_tf.datasets.vocabulary import Vocabulary, as_vocabulary
+from returnn_tf.datasets.vocabulary.text_encoder import spread_indices
 
 __all__ = ["TextDictDataset", "is_n_best"]
 
@@ -38,6 +39,7 @@ class TextDictDataset(OnDemandDataset):
         self.filename, self.item_format, self.vocab = require_file(filename), item_format, as_vocabulary(vocab)
         self.labels = dict.fromkeys(["data"] if item_format == "single" else ["data", "data_flat"], self.vocab.labels)
         self.encoders = {"data": self.vocab}
+        self._to_ids = self._add_text_encoder("data", self.vocab, sample=self._sample_texts, derived_keys=["data_flat"])
         self.num_inputs = self.vocab.num_labels
         self.num_outputs = dict.fromkeys(self.labels, (self.num_inputs, 1))
         if item_format != "single":
@@ -59,6 +61,9 @@ class TextDictDataset(OnDemandDataset):
                 raise UserError(message, "Check 'item_format'.", f"file {str(self.filename)!r}, sequence {tag!r}")
         return [(tag, [(0.0, item)] if is_single else item) for tag, item in items.items()]
 
+    def _sample_texts(self) -> list[str]:
+        return [self._items[index][1][0][1] for index in spread_indices(len(self._items))]
+
     def get_total_num_seqs(self, *, fast: bool = False) -> int:
         if fast and "_items" not in vars(self):
             raise NotImplementedError(f"{self!r} has not read its file yet")
@@ -77,7 +82,7 @@ class TextDictDataset(OnDemandDataset):
         for index in indices:
             scores, texts = zip(*self._items[index][1], strict=True)
             with located(self.locate(index)):
-                seqs = list(map(self.vocab.get_seq, texts))
+                seqs = [self._to_ids(text, index) for text in texts]
             values = {
                 "data": seqs[scores.index(max(scores))],
                 "data_flat": list(itertools.chain.from_iterable(seqs)),

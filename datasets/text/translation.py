@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from returnn_tf.base.errors import UserError, located, unknown
-from returnn_tf.base.files import PathLike, require_file
-from returnn_tf.datasets.lazy import lazy
-from returnn_tf.datasets.seq_lists import read_seq_list
+from returnn_tf.base.files import PathLike, require_file, with_extension
+from returnn_tf.base.text import split_words, trim
+from returnn_tf.datasets.core.lazy import lazy
+from returnn_tf.datasets.files.lists import read_seq_list
 from returnn_tf.datasets.text.line_dataset import Labels, LineDataset
 from returnn_tf.datasets.text.lines import Lines
 from returnn_tf.datasets.vocabulary import Vocabulary
@@ -49,7 +50,9 @@ class TranslationDataset(LineDataset):
         for key in unknown_labels.keys() - _SIDES.keys():
             raise unknown("data key in 'unknown_label'", key, _SIDES)
         self._vocabs = {
-            key: Vocabulary(Path(path, f"{_SIDES[key]}.vocab.pkl"), unknown_label=unknown_labels.get(key))
+            key: Vocabulary(
+                with_extension(Path(path, f"{_SIDES[key]}.vocab"), ".pkl"), unknown_label=unknown_labels.get(key)
+            )
             for key in (["data"] if source_only else _SIDES)
         }
         self._paths = {
@@ -58,6 +61,11 @@ class TranslationDataset(LineDataset):
         }
         self._postfixes = {"data": source_postfix, "classes": target_postfix}
         self.encoders = {key: _ending_with(vocab, self._postfixes[key]) for key, vocab in self._vocabs.items()}
+        for key in self._paths:
+            # Most postfixes are labels of their own. Any other is appended to the text.
+            ending = self.encoders[key]
+            append = None if ending else partial(_appended, self._postfixes[key])
+            self._add_text_encoder(key, ending or self._vocabs[key], clean=append, sample=partial(self._sample, key))
         self._seq_list_file = seq_list_file
         self.labels = {key: vocab.labels for key, vocab in self._vocabs.items()}
         self.num_outputs = {key: (vocab.num_labels, 1) for key, vocab in self._vocabs.items()}
@@ -79,7 +87,12 @@ class TranslationDataset(LineDataset):
     @lazy
     def _num_source_words(self) -> np.ndarray:
         lines, postfix = self._lines["data"], self._postfixes["data"]
-        return np.fromiter((len((text + postfix).split()) for _, text in lines.each(np.arange(len(lines)))), np.int32)
+        return np.fromiter(
+            (len(split_words(text + postfix)) for _, text in lines.each(np.arange(len(lines)))), np.int32
+        )
+
+    def _sample(self, key: str) -> Iterator[str]:
+        return self._lines[key].sample()
 
     def get_total_num_seqs(self, *, fast: bool = False) -> int:
         if fast and "_lines" not in vars(self):
@@ -97,20 +110,19 @@ class TranslationDataset(LineDataset):
             listed = self._indices_of_tags(
                 [self.tag_prefix + number.removeprefix(self.tag_prefix) for number in numbers]
             )
-        return self._shard_of_fixed_order(listed)
+        return self._epoch_sampler.shard_of_fixed_order(listed)
 
     def read_labels(self, indices: np.ndarray) -> dict[str, Labels]:
-        return {
-            key: self._encode(lines, indices, partial(self._ids, key), "int32") for key, lines in self._lines.items()
-        }
+        return {key: self._encode(key, lines, indices) for key, lines in self._lines.items()}
 
-    def _ids(self, key: str, text: str) -> list[int]:
-        return self._vocabs[key].get_seq(text + self._postfixes[key])
+
+def _appended(postfix: str, text: str) -> str:
+    return text + postfix
 
 
 def _ending_with(vocab: Vocabulary, postfix: str) -> Vocabulary | None:
     """One that appends `postfix` by itself. There is none if that would be glued to the last word, or is unknown."""
-    if postfix[:1].strip() or any(word not in vocab.ids for word in postfix.split()):
+    if trim(postfix[:1]) or any(word not in vocab.ids for word in split_words(postfix)):
         return None
     vocab = copy.copy(vocab)
     vocab.seq_postfix = vocab.get_seq(postfix)
@@ -118,5 +130,5 @@ def _ending_with(vocab: Vocabulary, postfix: str) -> Vocabulary | None:
 
 
 def _plain_or_gzipped(path: Path) -> Path:
-    gzipped = path.with_name(f"{path.name}.gz")
+    gzipped = with_extension(path, ".gz")
     return require_file(gzipped if gzipped.exists() and not path.exists() else path)

@@ -1,85 +1,61 @@
-"""Turn a gzipped, UTF-16 or Bliss corpus into plain UTF-8 lines, block by block."""
+"""Turn a corpus that is not plain UTF-8 text, such as a gzipped or a Bliss file, into lines, block by block."""
 
 from __future__ import annotations
 
-import codecs
-import gzip
-import io
 import itertools
 import re
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import Literal, NamedTuple
 
-from returnn_tf.base.errors import UserError
+from returnn_tf.base.files import is_gzipped, read_head, read_line_blocks
+from returnn_tf.base.text import SPACES, decode
 
-__all__ = ["Block", "bliss_blocks", "is_bliss", "is_plain", "text_blocks"]
+__all__ = ["Block", "Kind", "kind_of", "line_blocks"]
 
-_BLOCK_BYTES = 2**22
+Kind = Literal["plain", "recoded", "gzipped", "bliss"]
+"""Only the lines of a plain file can be read where they lie."""
+
 _HEAD_BYTES = 2**16
 _SEGMENTS_PER_BLOCK = 1024
-_GZIP = b"\x1f\x8b"
-_UTF16 = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
-_BLISS_START = re.compile(rb"(\s|<[?!][^>]*>|<!--.*?-->)*<corpus[\s/>]", re.DOTALL)
+_BLISS_START = re.compile(r"(\s|<!--([^-]|-(?!->))*-->|<(\?|!(?!--))[^>]*>)*<corpus[\s/>]")
 
 
 class Block(NamedTuple):
     """Whole lines, and the share of the file that has been read with them."""
 
-    lines: list[bytes]
+    lines: list[str]
     share: float
 
 
-def is_plain(path: Path) -> bool:
-    """Whether the lines can be read where they lie."""
+def kind_of(path: Path) -> Kind:
+    head = read_head(path, _HEAD_BYTES)[0]
+    text = decode(head, f"file {str(path)!r}", errors="replace")  # XML may declare any encoding.
+    if _BLISS_START.match(text):
+        return "bliss"
     with path.open("rb") as file:
-        head = file.read(_HEAD_BYTES)
-    return not (head.startswith(_GZIP) or _needs_recoding(head))
+        if is_gzipped(file):
+            return "gzipped"
+    return "plain" if text and head.startswith(text[0].encode()) else "recoded"
 
 
-def is_bliss(path: Path) -> bool:
-    head = next(text_blocks(path, small=True), Block([], 1))
-    return bool(_BLISS_START.match(b"\n".join(head.lines)))
+def line_blocks(path: Path, kind: Kind) -> Iterator[Block]:
+    if kind == "bliss":
+        yield from _bliss_blocks(path)
+        return
+    size = path.stat().st_size
+    for lines, position in read_line_blocks(path):
+        # RETURNN trims only the lines of a gzipped file. That decides which lines are empty, and so the others' tags.
+        yield Block([line.strip(SPACES) for line in lines] if kind == "gzipped" else lines, position / size)
 
 
-def text_blocks(path: Path, *, small: bool = False) -> Iterator[Block]:
-    """The lines, without the white space around them."""
-    size, num_lines = path.stat().st_size, 0
-    with path.open("rb") as file:
-        try:
-            stream = gzip.GzipFile(fileobj=file) if file.peek().startswith(_GZIP) else file
-            for lines in _line_lists(stream, _HEAD_BYTES if small else _BLOCK_BYTES):
-                if not num_lines:
-                    lines[0] = lines[0].removeprefix(codecs.BOM_UTF8)
-                num_lines += len(lines)
-                yield Block(list(map(bytes.strip, lines)), file.tell() / size)
-        except (OSError, EOFError, zlib.error, UnicodeError) as error:
-            hint = "Was it written or copied to its end?"
-            raise UserError(f"cannot read beyond line {num_lines}: {error}.", hint, f"file {str(path)!r}") from error
-
-
-def bliss_blocks(path: Path) -> Iterator[Block]:
+def _bliss_blocks(path: Path) -> Iterator[Block]:
     """A line for each segment. The share is a guess from how densely the segments lie at the start of the file."""
     from returnn_tf.datasets.rasr.bliss import read_segments
 
-    head = next(text_blocks(path))
-    estimate = b" ".join(head.lines).count(b"<segment") / head.share
+    head, position = read_head(path, _HEAD_BYTES)
+    estimate = decode(head, f"file {str(path)!r}", errors="replace").count("<segment") * path.stat().st_size / position
     segments, count = read_segments(path), 0
-    while lines := [(segment.orth or "").encode() for segment in itertools.islice(segments, _SEGMENTS_PER_BLOCK)]:
+    while lines := [segment.orth or "" for segment in itertools.islice(segments, _SEGMENTS_PER_BLOCK)]:
         count += len(lines)
         yield Block(lines, count / max(estimate, count))
-
-
-def _line_lists(stream: IO[bytes] | gzip.GzipFile, num_bytes: int) -> Iterator[list[bytes]]:
-    head = stream.read(_HEAD_BYTES)
-    stream.seek(0)
-    if not _needs_recoding(head):
-        yield from iter(lambda: stream.readlines(num_bytes), [])
-        return
-    with io.TextIOWrapper(stream, "utf-16" if head.startswith(_UTF16) else "utf-8") as text:
-        yield from iter(lambda: [line.encode() for line in text.readlines(num_bytes)], [])
-
-
-def _needs_recoding(head: bytes) -> bool:
-    return head.startswith(_UTF16) or (b"\r" in head and b"\n" not in head)

@@ -9,6 +9,7 @@ from typing import Any
 
 from returnn_tf.base.errors import UserError
 from returnn_tf.base.files import PathLike, read_text
+from returnn_tf.base.text import split_lines, split_words, trim
 from returnn_tf.datasets.vocabulary.words import Vocabulary
 
 __all__ = ["CONTINUES", "END", "BytePairEncoding"]
@@ -22,6 +23,8 @@ _Pair = tuple[str, str]
 
 class BytePairEncoding(Vocabulary):
     """Splits words by the merges in `bpe_file`. All pieces of a word but the last end in "@@"."""
+
+    unit = "subwords"
 
     def __init__(self, vocab_file: PathLike | None = None, bpe_file: PathLike | None = None, **options: Any) -> None:
         super().__init__(vocab_file, **options)
@@ -37,7 +40,7 @@ class BytePairEncoding(Vocabulary):
         """A category such as `$number`, and the words of a `{` group after it, stay whole."""
         pieces = []
         after_category = in_group = False
-        for word in sentence.split():
+        for word in split_words(sentence):
             if word[0] == "$" and word != "$":
                 after_category = True
             elif after_category and word[0] == "{":
@@ -77,16 +80,22 @@ class BytePairEncoding(Vocabulary):
                 yield from self.known_labels(part)
 
 
+def _symbols(line: str) -> list[str]:
+    """To subword-nmt only the space is one, so a tab or a form feed can be a symbol in its files."""
+    symbols = split_words(line)
+    return line.split(" ") if len(symbols) != 2 and re.fullmatch("[^ ]+ [^ ]+", line) else symbols
+
+
 def _read_merges(path: PathLike) -> tuple[list[_Pair], bool]:
     """The merges in order, and whether the end of a word is part of its last character, as from version 0.2 on."""
     merges, version = [], "0.1"
-    for number, line in enumerate(read_text(path).split("\n"), 1):
+    for number, line in enumerate(split_lines(read_text(path)), 1):
         where = f"file {str(path)!r}, line {number}"
-        if number == 1 and line.lstrip().lower().startswith("#version:"):
-            version = re.sub(r"(\.0+)+$", "", line.partition(":")[2].strip())
+        if number == 1 and trim(line).lower().startswith("#version:"):
+            version = re.sub(r"(\.0+)+$", "", trim(line.partition(":")[2]))
             if version not in ("0.1", "0.2"):
                 raise UserError(f"BPE codes of version {version!r} are not supported, only 0.1 and 0.2.", where=where)
-        elif len(symbols := line.split()) == 2:
+        elif len(symbols := _symbols(line)) == 2:
             merges.append((symbols[0], symbols[1]))
         elif symbols:
             raise UserError(f"expected the two symbols of a merge, found {line[:60]!r}.", where=where)

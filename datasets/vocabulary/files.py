@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import logging
 import numbers
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from returnn_tf.base.errors import UserError, located, unknown
 from returnn_tf.base.files import PathLike, read_text
 from returnn_tf.base.literals import parse_literal, read_literal
-from returnn_tf.datasets.pickles import is_pickle, read_pickle
+from returnn_tf.base.text import split_lines
+from returnn_tf.datasets.files.pickles import is_pickle, read_pickle
+from returnn_tf.datasets.vocabulary.columns import ids_in_column, split_column
 
-__all__ = ["labels_of_dict", "number_labels", "read_labels", "read_special_symbols"]
+__all__ = ["is_dict", "labels_of_dict", "number_labels", "read_labels", "read_special_symbols"]
 
 _log = logging.getLogger(__name__)
 
 _SPECIAL_OPTIONS = "unknown_label", "bos_label", "eos_label", "pad_label", "control_symbols", "user_defined_symbols"
+_DICT_START = re.compile(r"""\s*(#.*\n\s*)*\{\s*(#.*\n\s*)*(u?["'].+:|\d+:|\}\s*\Z)""", re.ASCII)
 
 
 def read_special_symbols(path: PathLike) -> dict[str, Any]:
@@ -30,18 +34,26 @@ def read_special_symbols(path: PathLike) -> dict[str, Any]:
     return options
 
 
-def read_labels(path: PathLike) -> tuple[list[str], dict[str, int]]:
+def is_dict(text: str) -> bool:
+    """Whether a file is a Python dict, and not a list whose first label is "{"."""
+    return bool(_DICT_START.match(text))
+
+
+def read_labels(path: PathLike, labels_have_spaces: bool = False) -> tuple[list[str], dict[str, int]]:
     """The label of each id, and the id of each label."""
     if is_pickle(path):
         return labels_of_dict(read_pickle(path))
-    text = read_text(path)
-    if text.lstrip().startswith("{"):
-        return labels_of_dict(parse_literal(text.strip(), f"file {str(path)!r}"))
+    if is_dict(text := read_text(path)):
+        return labels_of_dict(parse_literal(text, f"file {str(path)!r}"))
     # A line of exactly one space is the label " ".
-    lines = [line if len(line) == 1 else line.rstrip(" \t") for line in text.splitlines()]
+    lines = [line if len(line) == 1 else line.rstrip(" \t") for line in split_lines(text)]
     while lines and not lines[-1]:
         lines.pop()
-    if "" in lines:
+    if rows := split_column(lines, labels_have_spaces):
+        if ids := ids_in_column(rows):
+            return labels_of_dict(ids)
+        lines = [label for label, _ in rows]
+    elif "" in lines:
         _log.warning("%s, line %d: this empty line counts as a label and has an id.", path, lines.index("") + 1)
     return number_labels(lines)
 

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import cached_property
+from random import Random
 
-from returnn_tf.base.errors import UserError
+from returnn_tf.base.errors import UserError, located
 from returnn_tf.base.files import PathLike, read_bytes
+from returnn_tf.datasets.vocabulary.joining import spell_piece
+from returnn_tf.datasets.vocabulary.sampling import make_sampler
 from returnn_tf.datasets.vocabulary.words import Vocabulary
 
 __all__ = ["SentencePieces"]
@@ -13,6 +17,8 @@ __all__ = ["SentencePieces"]
 
 class SentencePieces(Vocabulary):
     """The model gives the special labels. The other options are those of `sentencepiece.SentencePieceProcessor`."""
+
+    unit = "subwords"
 
     def __init__(
         self,
@@ -47,7 +53,14 @@ class SentencePieces(Vocabulary):
             )
         except (RuntimeError, ValueError) as error:
             raise UserError("this is not a whole SentencePiece model.", "Give the '.model' file.", where) from error
-        self._seed = sentencepiece.set_random_generator_seed
+        self.is_random, self.is_reversed, self._random = enable_sampling, reverse, Random(0)
+        if enable_sampling:
+            with located(where):
+                self._sample = make_sampler(sentencepiece.SentencePieceProcessor(model_proto=model), alpha, nbest_size)
+        self._first_ids = [self.sp.bos_id()] if add_bos else []
+        self._last_ids = [self.sp.eos_id()] if add_eos else []
+        if -1 in self._first_ids + self._last_ids:
+            raise UserError("the model lacks the label that 'add_bos' or 'add_eos' asks for.", where=where)
         super().__init__(
             labels=self.sp.id_to_piece(list(range(self.sp.vocab_size()))),
             unknown_label=self.sp.unk_id(),
@@ -58,8 +71,20 @@ class SentencePieces(Vocabulary):
             user_defined_symbols=user_defined_symbols,
         )
 
+    @property
+    def added_ids(self) -> tuple[list[int], list[int]]:
+        """The labels that `add_bos` puts before each sentence, and `add_eos` after it."""
+        return self._first_ids, self._last_ids
+
     def set_random_seed(self, seed: int) -> None:
-        self._seed(seed)
+        self._random = Random(int(seed))
 
     def get_seq(self, sentence: str) -> list[int]:
-        return self.sp.encode(sentence, out_type=int)
+        if not self.is_random:
+            return self.sp.encode(sentence, out_type=int)
+        ids = self._sample(sentence, self._random)
+        return self._first_ids + (ids[::-1] if self.is_reversed else ids) + self._last_ids
+
+    @cached_property
+    def piece_spellings(self) -> list[bytes]:
+        return [b"" if self.sp.is_control(idx) else spell_piece(piece) for idx, piece in enumerate(self.labels)]

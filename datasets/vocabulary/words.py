@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import re
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
@@ -13,8 +13,10 @@ from numpy.typing import ArrayLike
 from returnn_tf.base.errors import UserError, located, unknown
 from returnn_tf.base.files import PathLike
 from returnn_tf.base.registry import Registry, check_options
-from returnn_tf.datasets.signatures import constructor_options
+from returnn_tf.base.text import split_words
+from returnn_tf.datasets.core.options import constructor_options
 from returnn_tf.datasets.vocabulary.files import number_labels, read_labels, read_special_symbols
+from returnn_tf.datasets.vocabulary.joining import are_sentence_pieces, join_bpe, join_sentence_pieces, spell_piece
 
 __all__ = ["CharacterTargets", "Utf8ByteTargets", "Vocabulary", "as_vocabulary"]
 
@@ -24,14 +26,40 @@ _NOT_GIVEN: Any = object()
 
 
 class Vocabulary:
-    """Words, from `labels` or from a file: one label a line, a dict of label to id, or such a dict as `.pkl`.
+    """Maps the words of a text to label ids, and back. `labels` is the label of each id, and `ids` the reverse.
 
-    Special labels are given as a label or an id. Words outside the vocabulary become `unknown_label`, by default "UNK";
-    if that is None they are an error. `seq_postfix` holds the ids that `get_seq` appends. With
-    `single_whitespace_split`, labels may contain spaces.
+    A special label is given as a label or as an id.
+
+    Args:
+        vocab_file: A file with one label on each line, perhaps beside a count or an id, or with a Python dict of label
+            to id. That dict may also be a pickle (`.pkl`).
+        labels: In place of the file, a list of the labels or a function that returns one.
+        unknown_label: What words outside the vocabulary become, by default "UNK". With None they are an error.
+        bos_label: The label that begins a sequence.
+        eos_label: The label that ends a sequence.
+        pad_label: The label of padding.
+        control_symbols: Further special labels by name, whose ids go to `control_symbol_ids`.
+        user_defined_symbols: Likewise, for `user_defined_symbol_ids`.
+        num_labels: If given, it is checked.
+        seq_postfix: The ids that `get_seq` appends to each text.
+        special_symbols_via_file: A file with a Python dict of the options that name special labels.
+        single_whitespace_split: Whether labels may contain spaces.
+
+    Example:
+        >>> from returnn_tf.datasets import Vocabulary
+        >>> vocab = Vocabulary(labels=["<unk>", "the", "cat"], unknown_label="<unk>")
+        >>> vocab.get_seq("the cat sat")
+        [1, 2, 0]
+        >>> vocab.get_seq_labels([1, 2])
+        'the cat'
     """
 
     separator = " "
+    unit = "words"
+    is_random = False
+    """Whether `get_seq` samples how it splits a text."""
+    is_reversed = False
+    """Whether `get_seq` gives the labels from the last to the first."""
     _subclasses: ClassVar[Registry[type[Vocabulary]]] = Registry("vocabulary class")
 
     def __init_subclass__(cls) -> None:
@@ -59,7 +87,7 @@ class Vocabulary:
             if labels is not None:
                 self.labels, self.ids = number_labels(labels() if callable(labels) else labels)
             elif vocab_file:
-                self.labels, self.ids = read_labels(vocab_file)
+                self.labels, self.ids = read_labels(vocab_file, single_whitespace_split)
             else:
                 raise UserError("the option 'vocab_file' is missing.", "Give it, or a list as 'labels'.")
             self.num_labels = len(self.labels)
@@ -94,7 +122,7 @@ class Vocabulary:
 
     @staticmethod
     def create_vocab_from_labels(labels: Sequence[str], **opts: Any) -> Vocabulary:
-        """As in RETURNN, fewer than 1000 labels of one character each count as characters, and others as words."""
+        """A vocabulary of characters for fewer than 1000 labels of one character each, and else one of words."""
         if list(labels[:257]) == _BYTES:
             return Utf8ByteTargets(**opts)
         is_characters = len(labels) < 1000 and all(len(label) == 1 for label in labels)
@@ -117,9 +145,10 @@ class Vocabulary:
         return {name: self._special_id(name, label) for symbols in sources for name, label in (symbols or {}).items()}
 
     def set_random_seed(self, seed: int) -> None:
-        """Datasets call this in each epoch, for the vocabularies that sample how they split a text."""
+        """For a vocabulary that samples. Datasets call this in each epoch and, if it `is_random`, for each text."""
 
     def is_id_valid(self, idx: int) -> bool:
+        """Whether a label has the id `idx`."""
         return 0 <= idx < self.num_labels
 
     def label_to_id(self, label: str, default: Any = KeyError) -> int:
@@ -140,15 +169,39 @@ class Vocabulary:
 
     def split(self, sentence: str) -> Sequence[str]:
         """The labels that a text consists of, known or not."""
-        return self._label_pattern.findall(sentence) if self.labels_have_spaces else sentence.split()
+        return self._phrases(sentence) if self.labels_have_spaces else split_words(sentence)
+
+    def words(self, sentence: str) -> Sequence[str]:
+        """The words of a text, before any is cut into smaller labels. A label with spaces is one word."""
+        return Vocabulary.split(self, sentence)
+
+    def _phrases(self, sentence: str) -> list[str]:
+        """Of the labels that fit at a place, the one with the lowest id is taken."""
+        parts, labels, start = sentence.split(" "), [], 0
+        while start < len(parts):
+            sizes = self._phrase_sizes.get(parts[start], ())
+            phrases = [phrase for size in sizes if (phrase := " ".join(parts[start : start + size])) in self.ids]
+            if phrases := [phrase for phrase in phrases if phrase]:
+                labels.append(min(phrases, key=self.ids.__getitem__))
+                start += labels[-1].count(" ") + 1
+            else:
+                labels += split_words(parts[start])
+                start += 1
+        return labels
 
     @cached_property
-    def _label_pattern(self) -> re.Pattern[str]:
-        return re.compile(f"({'|'.join(map(re.escape, self.labels))}|\\S+)(?: |$)")
+    def _phrase_sizes(self) -> dict[str, set[int]]:
+        """For each first word of a label with spaces, the numbers of words that labels with this beginning have."""
+        sizes: dict[str, set[int]] = {}
+        for label in self.ids:
+            if " " in label:
+                sizes.setdefault(label.partition(" ")[0], {1}).add(label.count(" ") + 1)
+        return sizes
 
     def get_seq_indices(self, seq: Iterable[str]) -> list[int]:
+        """The id of each label in `seq`."""
         if self.unknown_label_id is not None:
-            return [self.ids.get(label, self.unknown_label_id) for label in seq]
+            return list(map(self.ids.get, seq, itertools.repeat(self.unknown_label_id)))
         try:
             return [self.ids[label] for label in seq]
         except KeyError as error:
@@ -156,7 +209,25 @@ class Vocabulary:
                 raise unknown("label", error.args[0], self.ids) from None
 
     def get_seq_labels(self, seq: ArrayLike) -> str:
+        """The labels of the ids in `seq`, joined into a text."""
         return self.separator.join(self._labels_of(np.asarray(seq)))
+
+    def get_seq_words(self, seq: ArrayLike) -> str:
+        """Like `get_seq_labels`, with subwords joined into words."""
+        if not self.piece_spellings:
+            return join_bpe(self.get_seq_labels(seq))
+        ids = self._checked(np.asarray(seq))
+        return join_sentence_pieces(map(self.piece_spellings.__getitem__, ids[::-1] if self.is_reversed else ids))
+
+    @cached_property
+    def piece_spellings(self) -> list[bytes] | None:
+        """If the labels are those of SentencePiece, what each adds to a text."""
+        return list(map(spell_piece, self.labels)) if are_sentence_pieces(self.labels) else None
+
+    @cached_property
+    def has_subwords(self) -> bool:
+        """Whether some labels are pieces of words, by the marks of BPE or SentencePiece."""
+        return bool(self.piece_spellings) or any(label.endswith("@@") and label != "@@" for label in self.labels)
 
     def serialize_labels(self, data: ArrayLike) -> str:
         """Ids as text. More than one axis reads "[a,b],[c,d]"."""
@@ -167,15 +238,30 @@ class Vocabulary:
         return ",".join(self._labels_of(ids) if ids.ndim == 1 else (f"[{self._nested(row)}]" for row in ids))
 
     def _labels_of(self, ids: np.ndarray) -> list[str]:
+        return list(map(self.labels.__getitem__, self._checked(ids)))
+
+    def _checked(self, ids: np.ndarray) -> list[int]:
         if len(outside := ids[(ids < 0) | (ids >= self.num_labels)]):
             raise UserError(f"no label has the id {outside[0]}; there are {self.num_labels}.", where=self._where)
-        return list(map(self.labels.__getitem__, ids.tolist()))
+        return ids.tolist()
 
 
 class CharacterTargets(Vocabulary):
-    """Each character of a text is a label, spaces too."""
+    """A vocabulary in which each character of a text is a label, spaces too.
+
+    Args:
+        vocab_file: As for `Vocabulary`.
+        unknown_label: What other characters become. With None they are an error.
+        **options: Those of `Vocabulary`, such as `labels`.
+
+    Example:
+        >>> from returnn_tf.datasets import CharacterTargets
+        >>> CharacterTargets(labels=["@", " ", "a", "b"]).get_seq("ab c")
+        [2, 3, 1, 0]
+    """
 
     separator = ""
+    unit = "characters"
 
     def __init__(self, vocab_file: PathLike | None = None, *, unknown_label: _Label = "@", **options: Any) -> None:
         super().__init__(vocab_file, unknown_label=unknown_label, **options)
@@ -186,6 +272,8 @@ class CharacterTargets(Vocabulary):
 
 class Utf8ByteTargets(Vocabulary):
     """Each of the 256 bytes is a label."""
+
+    unit = "bytes"
 
     def __init__(self, **options: Any) -> None:
         options.setdefault("unknown_label", None)

@@ -1,8 +1,8 @@
 """Runs inside RASR, and answers requests for a segment's automaton, or for its loss and error signal.
 
-RASR fixes the names here, and its own config chooses one of three ways to serve a request. It can hand us a callback
-(`run_control_loop`). Or it asks `getSegmentList` for its next segment, and then either calls `process_segment` or runs
-a network that holds a `SprintNnPythonLayer`. Its matrices are [classes, frames].
+RASR fixes the names here, and its own config chooses one of three ways to serve a request. For automata it hands us a
+callback (`run_control_loop`). For a loss it asks `getSegmentList` for its next segment, and then either calls
+`process_segment` or runs a network that holds a `SprintNnPythonLayer`. Its matrices are [classes, frames].
 """
 
 from __future__ import annotations
@@ -13,6 +13,11 @@ from typing import Any
 
 import numpy as np
 import returnn_tf_messages as messages
+
+_NO_LOSS_IN_CONTROL_LOOP = (
+    "RASR's control loop has no alignments, so it computes no loss. Give it --*.python-control-loop-type=iterate-corpus"
+    " and --*.extract-alignments=true, or a network with a layer of the type python."
+)
 
 _control: _Control | None = None
 
@@ -30,8 +35,14 @@ def init(name: str, config: str, version_number: int | None = None, callback: An
 
 
 def getSegmentList(corpusName: str, segmentList: Any, config: str, **_: Any) -> Iterator[str]:
-    """The segments are those that we are asked about."""
+    """The segments are those that we are asked about.
+
+    In the control loop, RASR comes here in the middle of a request, to collect the transcripts of the whole corpus.
+    """
     control = init("segment order", config)
+    if control.is_in_control_loop:
+        yield from segmentList
+        return
     for kind, name in control.requests():
         if kind == "automaton":
             control.refuse("RASR gives automata only in its control loop (--python-control-loop-type).")
@@ -44,7 +55,9 @@ class _Control:
     def __init__(self, requests: int, replies: int) -> None:
         self._requests, self._replies = os.fdopen(requests, "rb"), os.fdopen(replies, "wb")
         self.callback: Any = None
+        self.is_in_control_loop = False
         self.log_posteriors: Any = None  # [frames, classes], until the request is answered
+        self._has_criterion = False
         self._results: dict[str, np.ndarray] = {}
 
     def requests(self) -> Iterator[tuple[str, str]]:
@@ -55,42 +68,62 @@ class _Control:
             yield header["kind"], header["name"]
 
     def run_control_loop(self, callback: Callable[..., Any], **_: Any) -> None:
+        self.callback, self.is_in_control_loop = callback, True
         for kind, name in self.requests():
+            if kind == "loss":
+                self.refuse(_NO_LOSS_IN_CONTROL_LOOP)
+                continue
             try:
-                if kind == "automaton":
-                    states, count, arcs, weights = callback("export_allophone_state_fsa_by_segment_name", name)
-                    arrays = {"arcs": np.reshape(arcs, (3, count)), "weights": np.asarray(weights)}
-                    self._reply({"kind": kind, "states": int(states)}, arrays)
-                else:
-                    scores = self.log_posteriors
-                    loss, signal = callback("get_loss_and_error_signal", name, len(scores), scores)
-                    self.note(loss=loss, signal=signal)
-                    self.finish_segment()
+                states, count, arcs, weights = callback("export_allophone_state_fsa_by_segment_name", name)
             except Exception as error:
-                self.refuse(f"RASR cannot give the {kind} of sequence {name!r}: {error}")
+                self.refuse(f"RASR cannot give the automaton of sequence {name!r}: {error}")
+            else:
+                arrays = {"arcs": np.reshape(arcs, (3, count)), "weights": np.asarray(weights)}
+                self._reply({"kind": kind, "states": int(states)}, arrays)
 
-    def process_segment(self, name: str, orthography: Any = None, **_: Any) -> None:
-        loss, signal = self.callback(
-            "calculate_criterion",
-            posteriors=self.log_posteriors.T,
-            orthography=orthography,
-            output_error_type="error-signal",
-            segment_name=name,
-        )
-        if loss is not None:
+    def process_segment(self, name: str, alignment: np.ndarray | None = None, **_: Any) -> None:
+        """RASR's criteria compare probabilities with an alignment, and do not check that the two fit."""
+        if self.log_posteriors is None:
+            raise RuntimeError(f"nobody has asked for {name!r}: the segment loop needs usePythonSegmentOrder.")
+        posteriors = np.exp(self.log_posteriors)
+        frames, classes = posteriors.shape
+        if alignment is None:
+            self.refuse(f"RASR has no alignment of sequence {name!r}. Give it --*.extract-alignments=true.")
+        elif len(alignment) != frames or alignment.max() >= classes:
+            self.refuse(
+                f"RASR's alignment of sequence {name!r} has {len(alignment)} frames and classes up to "
+                f"{alignment.max(initial=0)}, but the network gives {frames} frames of {classes} classes."
+            )
+        else:
+            loss, signal = self.callback(
+                "calculate_criterion",
+                posteriors=posteriors.T,
+                alignment=alignment.astype("float64"),  # It gives integers, but takes only floats.
+                output_error_type="error-signal-before-softmax",
+            )
             self.note(loss=loss, signal=signal.T)
 
-    def notify_segment_loss(self, segment_name: str, loss: float) -> None:
+    def notify_segment_loss(self, segment_name: str | None, loss: float) -> None:
         self.note(loss=loss)
 
     def note(self, **results: Any) -> None:
         """Answer as soon as both the loss and the signal are known."""
         self._results.update({key: np.array(value, "float32") for key, value in results.items() if value is not None})
-        if len(self._results) == 2 and self.log_posteriors is not None:
+        if len(self._results) < 2 or self.log_posteriors is None:
+            return
+        # RASR's default criterion, "none", gives only zeros. A real one may do so too, but not from the start.
+        self._has_criterion = self._has_criterion or any(each.any() for each in self._results.values())
+        if self._has_criterion:
             self._reply({"kind": "loss"}, self._results)
+        else:
+            self.refuse("RASR gives neither a loss nor an error signal. Give it a --*.training-criterion.")
 
     def finish_segment(self) -> None:
-        if self.log_posteriors is not None:
+        if self.log_posteriors is None:
+            return
+        if "loss" in self._results:
+            self.refuse("RASR's network passes no error signal to its Python layer. Give it --*.estimator=dry-run.")
+        else:
             self._reply({"kind": "skipped"}, {})
 
     def refuse(self, text: str) -> None:

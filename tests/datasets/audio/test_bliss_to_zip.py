@@ -54,7 +54,19 @@ def test_the_script_cuts_segments_and_never_overwrites(monkeypatch, capsys):
     assert similarity(sequences["c/two/right"], -signal(4000)[2000:]) > 0.95
     assert similarity(sequences["c/one/1"], signal()) > 0.95
     assert run() == 2
-    assert "'out.ogg.zip' exists" in capsys.readouterr().err
+    assert "exists already" in capsys.readouterr().err
+
+
+def test_the_output_is_replaced_only_if_it_is_empty_or_on_request():
+    Path("out.ogg.zip").touch()
+    assert (run("--no_ogg"), run(), run("--overwrite")) == (0, 2, 0)
+    assert len(read()) == 3
+
+
+def test_a_segment_must_lie_within_its_recording(capsys):
+    Path("c.xml").write_text(CORPUS.replace('end="0.5"', 'end="0.9"'))
+    assert run() == 2
+    assert "ends at 0.9 s, but its recording at 0.50 s" in capsys.readouterr().err
 
 
 def test_the_list_alone():

@@ -1,5 +1,6 @@
 import gzip
 import os
+import resource
 
 import numpy as np
 import pytest
@@ -62,6 +63,11 @@ def test_a_list_from_a_spreadsheet(tmp_path):
     assert {tag: data["raw"].item() for tag, data in sequences.items()} == {"x.wav": 'say "a"', "y.wav": '"a" or "b"'}
 
 
+def test_a_list_finds_names_as_macos_or_windows_changed_them(tmp_path):
+    write_files(tmp_path, {"e\u0301.WAV": encoded(signal()), "l.tsv": "\xe9.wav\ta"})
+    assert list(epoch(files_dataset(tmp_path / "l.tsv"))) == ["\xe9.wav"]
+
+
 def test_a_folder_of_files(tmp_path):
     write_files(
         tmp_path, {"s/x.1.WAV": encoded(signal()), "s/x.1.TXT": "c\r\na\r\n", "s/._x.wav": "junk", "README": ""}
@@ -75,11 +81,39 @@ def test_a_folder_of_files(tmp_path):
         epoch(files_dataset(tmp_path))
 
 
+def test_only_line_ends_end_a_line_and_only_plain_spaces_a_word(tmp_path):
+    text = "\xa0a\x85b\u2028c\xa0"
+    files = {"l.tsv": f"x.wav\t{text}\ry.wav\t'", "x.txt": f"{text}\r\nd", "x.wav": ""}
+    write_files(tmp_path, files | {"c/p/1/2/1-2.trans.txt": f"1-2-0000 {text}\r".encode("utf-16")})
+    specs = [
+        {"class": "AudioFileDataset", "path": tmp_path / "l.tsv"},
+        {"class": "AudioFileDataset", "path": tmp_path},
+        {"class": "LibriSpeechCorpus", "path": tmp_path / "c", "prefix": "p"},
+    ]
+    found = [[data["raw"].item() for data in epoch(init_dataset(spec | {"audio": None})).values()] for spec in specs]
+    assert found == [[text, "'"], [f"{text} d"], [text]]
+
+
+def test_a_folder_yields_each_clip_once_through_links_and_nothing_hidden(tmp_path):
+    shown = ["train/z/0.wav", "train/1.M4A", "disk/more/2.sph", "disk/3.wav"]
+    hidden = ["train/.trash/4.wav", "train/__MACOSX/z/5.wav", "train/z/._0.wav", "dev/6.wav", "train/x.wav/.keep"]
+    write_files(tmp_path, dict.fromkeys(shown + hidden, ""))
+    links = {"a": "z", "more": "../disk/more", "3.wav": "../disk/3.wav", "z/self": ".", "z/top": "..", "up": ".."}
+    for name, target in (links | {"more/back": "../../train", "more/out": ".."}).items():
+        (tmp_path / "train" / name).symlink_to(target)
+    dataset = files_dataset(tmp_path / "train", audio=None, targets=None)
+    assert list(epoch(dataset)) == ["1.M4A", "3.wav", "more/2.sph", "z/0.wav"]
+    (tmp_path / "train/gone").symlink_to("../unmounted")
+    with pytest.raises(UserError, match=r"gone':\n.*'../unmounted', which does not exist"):
+        epoch(files_dataset(tmp_path / "train", audio=None, targets=None))
+
+
 @pytest.mark.parametrize(
     ("listing", "message"),
     [
         ("x.wav\ta\nx.wav a", r"l\.tsv', line 2:\n.*one tab"),
         ("x.wav\t1.5\ta", "one tab"),
+        ("path\tsentence\nx.wav\ta", r"line 1:\n.*\n.*no header"),
         ("\n", "no audio files"),
         ("y.wav\ta", r"sequence 'y\.wav'.*\n.*does not exist"),
         ("l.tsv\ta", r"sequence 'l\.tsv', file .*l\.tsv':\n.*not a whole audio file"),
@@ -227,6 +261,29 @@ def test_texts_survive_every_form_of_the_list(tmp_path, text, form):
 def test_a_bad_zip_list_is_explained_and_never_run(tmp_path, listing, message):
     with pytest.raises(UserError, match=message):
         epoch(zip_dataset(write_zip(tmp_path / "c.zip", {"c.txt": listing})))
+
+
+def test_more_zip_files_than_descriptors(tmp_path):
+    paths = [write_zip(tmp_path / f"{number}.zip", ogg_zip_files(str(number), 1)) for number in range(150)]
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (2 * len(os.listdir("/dev/fd")) + 40, limits[1]))
+    try:
+        assert len(epoch(zip_dataset(paths))) == 150
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_extensions_in_capitals(tmp_path):
+    def shouted(files):
+        return {os.path.splitext(name)[0] + os.path.splitext(name)[1].upper(): files[name] for name in files}
+
+    assert len(epoch(zip_dataset(write_zip(tmp_path / "corpus.ZIP", shouted(ogg_zip_files()))))) == 10
+    part = shouted(librispeech_files("dev", [7]) | {"dev/.old/5/7-5.trans.txt": "7-5-0000 A"})
+    write_zip(write_files(tmp_path, part) / "dev.ZIP", {f"LibriSpeech/{name}": part[name] for name in part})
+    for use_zip in (False, True):
+        spec = {"class": "LibriSpeechCorpus", "path": tmp_path, "prefix": "dev", "audio": RAW, "use_zip": use_zip}
+        dataset = init_dataset(spec)
+        assert (len(epoch(dataset)), dataset.num_seqs) == (4, 4)
 
 
 def test_a_cut_or_damaged_zip_is_named(tmp_path, corpus_zip):

@@ -8,7 +8,7 @@ import pytest
 
 from returnn_tf.base import UserError
 from returnn_tf.datasets import BatchOptions, HDFDataset, init_dataset
-from returnn_tf.datasets.feed import Feed
+from returnn_tf.datasets.batching.feed import Feed
 from returnn_tf.tensor import Dim, Template, batch_dim
 
 IN_BULK = ["meta", "control", "combined", "interleaved", "concat", "joined", "files", "nested"]

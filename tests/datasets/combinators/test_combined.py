@@ -92,8 +92,11 @@ def test_concat_needs_the_same_keys(hdf, write_hdf):
         concat(hdf("a", 2), write_hdf([{"classes": [1]}]))
 
 
-def test_warns_of_different_labels(write_hdf, caplog):
-    dataset = concat(*(write_hdf([{"classes": [1]}], labels={"classes": list(names)}) for names in ("xyz", "xy")))
-    assert dataset.get_data_dim("classes") == 3
-    assert dataset.labels["classes"] == ["x", "y", "z"]
-    assert "The labels of 'classes' differ" in caplog.text
+def test_labels_may_only_go_on(write_hdf):
+    def joined(*lists):
+        return concat(*(write_hdf([{"classes": [1]}], labels={"classes": list(names)}) for names in lists))
+
+    dataset = joined("xyz", "xy")
+    assert (dataset.get_data_dim("classes"), dataset.labels["classes"]) == (3, ["x", "y", "z"])
+    with pytest.raises(UserError, match="the id 1 is 'y' and 'z'"):
+        joined("xyz", "xzy")

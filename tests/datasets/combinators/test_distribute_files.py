@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from returnn_tf.base import UserError
 from returnn_tf.datasets import HDFDataset, init_dataset
-from returnn_tf.datasets.combinators.file_bins import even_bins, file_trees, tree_size
+from returnn_tf.datasets.combinators.distribute_files import even_bins, file_trees, tree_size
 
 
 def spread(files, inner=(), **options):

@@ -6,6 +6,7 @@ import pytest
 
 import returnn_tf.frontend as rf
 from returnn_tf.base import UserError
+from returnn_tf.base.blame import CONFIG_CODE
 from returnn_tf.compat.modules.datasets__postprocessing import LaplaceOrdering, Sequential
 from returnn_tf.datasets import init_dataset
 from returnn_tf.tensor import Dim
@@ -100,8 +101,9 @@ def fail_on_third(seq, *, seq_idx, **_):
 
 
 @pytest.mark.parametrize("num_workers", [0, 2])
-def test_an_exception_names_the_sequence_and_the_line(hdf, read, num_workers):
-    with pytest.raises(UserError, match=r"sequence 's-2':\n  'map_seq' raised IndexError.*\n.*line \d+: return \[seq"):
+def test_an_exception_names_the_sequence_and_the_line(hdf, read, num_workers, monkeypatch):
+    monkeypatch.setitem(globals(), CONFIG_CODE, True)
+    with pytest.raises(UserError, match=r"sequence 's-2', 'map_seq', .*line \d+:\n  IndexError.*\n.*return \[seq"):
         read.seqs(mapped(hdf("s", 4), map_seq=fail_on_third, num_workers=num_workers))
 
 

@@ -36,7 +36,8 @@ def segment_names():
     if options.get("corpus.segment-order-shuffle") == "true":
         random.Random(int(options["seed"])).shuffle(names)
     names = names[int(options.get("corpus.select-partition", 0)) :: int(options.get("corpus.partition", 1))]
-    return load("python-segment-order-").getSegmentList(corpusName="corpus", segmentList=names, config="")
+    module = load("python-segment-order-")
+    return module.getSegmentList(corpusName="corpus", segmentList=names, segmentsInfo=None, config="")
 
 
 def fail_at(position):
@@ -63,25 +64,26 @@ def segments(names):
 
 
 def run_trainer(module, names, mode):
-    module.init(inputDim=3, outputDim=5, config=options["pymod-config"], targetMode=mode, allowDownsampling=False)
+    settings = {"allowDownsampling": False, "cudaEnabled": 0, "cudaActiveGpu": -1}
+    module.init(inputDim=3, outputDim=5, config=options["pymod-config"], targetMode=mode, **settings)
     for name, features, alignment, orth in segments(names):
         common = {"features": features, "weights": None, "segmentName": name}
         if mode == "target-alignment":
             module.feedInputAndTargetAlignment(targetAlignment=alignment, **common)
-        elif mode == "target-segment-orth":
-            module.feedInputAndTargetSegmentOrth(targetSegmentOrth=orth, **common)
         elif mode == "unsupervised":
             module.feedInputUnsupervised(**common)
         else:
-            module.feedInputAndTarget(alignment=alignment, orthography=orth, speaker_name="x", **common)
+            speaker = {"speaker_name": "x", "speaker_gender": None}
+            module.feedInputAndTarget(alignment=alignment, orthography=orth, **speaker, **common)
     module.exit()
 
 
 def run_control(module, names):
-    control = module.init(name="Sprint.PythonControl", reference=None, config=options["pymod-config"])
+    identity = {"name": "Sprint.PythonControl", "sprint_unit": "stand-in", "reference": None, "version_number": 5}
+    control = module.init(config=options["pymod-config"], callback=None, **identity)
     control.init_processing(input_dim=3, output_dim=5)
     for name, features, alignment, orth in segments(names):
-        targets = {"orthography": orth, "alignment": alignment, "soft_alignment": None}
+        targets = {"orthography": orth.encode(), "alignment": alignment, "soft_alignment": None}
         control.process_segment(name=name, features=features, speaker_name=f"s{len(alignment) % 2}", **targets)
     control.exit()
 

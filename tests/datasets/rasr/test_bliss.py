@@ -96,3 +96,22 @@ def test_lexicon(tmp_path):
 def test_a_bad_lexicon_is_explained(tmp_path, old, new, message):
     with pytest.raises(UserError, match=message):
         Lexicon(write_files(tmp_path, {"l.xml": LEXICON.replace(old, new)}) / "l.xml")
+
+
+def test_names_may_be_empty_and_only_plain_spaces_part_words(tmp_path):
+    path = tmp_path / "c.xml"
+    path.write_text('<corpus name=""/>')
+    assert not list(read_segments(path))
+    segment = '<segment name=""><speaker name=""/><orth> a&#xA0;b\n c&#x2028;</orth></segment>'
+    path.write_text(
+        f'<corpus name=""><subcorpus name=""><recording name="r">{segment}</recording></subcorpus></corpus>'
+    )
+    assert [(each.name, each.speaker, each.orth) for each in read_segments(path)] == [("//r/", "", "a\xa0b c\u2028")]
+
+
+@pytest.mark.parametrize("start", ["", "<recording name='", "<!--", "<recording name='r'><segment><orth>"])
+def test_an_endless_line_is_refused_early(tmp_path, start):
+    megabyte = gzip.compress(b"x" * 2**20)
+    (path := tmp_path / "c.xml.gz").write_bytes(gzip.compress(f"<corpus name='c'>{start}".encode()) + 3072 * megabyte)
+    with pytest.raises(UserError, match="more than 16 MiB without a <segment>"):
+        list(read_segments(path))

@@ -9,7 +9,7 @@ from audio_files import WORDS, write_files
 
 from returnn_tf.base import UserError
 from returnn_tf.datasets import BatchOptions, init_dataset
-from returnn_tf.datasets.feed import Feed
+from returnn_tf.datasets.batching.feed import Feed
 from returnn_tf.tensor import Dim, Template, batch_dim
 
 PROGRAM = [sys.executable, str(Path(__file__).with_name("stand_in_trainer.py"))]
@@ -45,9 +45,7 @@ def test_features_and_targets():
     }
 
 
-@pytest.mark.parametrize(
-    ("mode", "targets"), [("target-alignment", ["classes"]), ("target-segment-orth", ["orth"]), ("unsupervised", [])]
-)
+@pytest.mark.parametrize(("mode", "targets"), [("target-alignment", ["classes"]), ("unsupervised", [])])
 def test_target_modes(mode, targets):
     assert load(f"--mode={mode}").get_target_list() == targets
 

@@ -1,0 +1,1 @@
+"""Small files that describe a corpus, and access to large ones."""

@@ -1,0 +1,1 @@
+"""Corpora in memory, in NumPy's text files, and in Hugging Face's format."""
