@@ -2,5 +2,6 @@
 
 from returnn_tf.compat.config import ShellConfig
 from returnn_tf.compat.importer import install
+from returnn_tf.compat.loading import load_config
 
-__all__ = ["ShellConfig", "install"]
+__all__ = ["ShellConfig", "install", "load_config"]

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, cast
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 from returnn_tf.base import Config
-from returnn_tf.compat.config_code import BUILTINS
+from returnn_tf.compat.importer import BUILTINS, shell_importable
 
 if TYPE_CHECKING:
     from returnn_tf.base.files import PathLike
@@ -15,26 +16,17 @@ if TYPE_CHECKING:
 
 
 class ShellConfig(Config):
-    """Its files run as config code, and their callbacks get RETURNN's objects.
+    """Its files run as config code, and their callbacks get RETURNN's objects."""
 
-    `newest` is the global config: the one whose file is running, or else the last that `from_files` made.
-    """
-
-    newest: ClassVar[ShellConfig | None] = None
-
-    @classmethod
-    def from_files(cls, paths: Sequence[PathLike], overrides: Mapping[str, str] | None = None) -> Config:
-        ShellConfig.newest = cast(ShellConfig, super().from_files(paths, overrides))
-        return ShellConfig.newest
+    @contextmanager
+    def as_global(self) -> Iterator[None]:
+        """In the block, RETURNN's names can also be imported by installed packages that the config uses."""
+        with super().as_global(), shell_importable():
+            yield
 
     def load_file(self, path: PathLike) -> None:
-        """A config that reads another one stays the global one."""
         self.set("__builtins__", BUILTINS)
-        outer, ShellConfig.newest = ShellConfig.newest, self
-        try:
-            super().load_file(path)
-        finally:
-            ShellConfig.newest = outer
+        super().load_file(path)
 
     @property
     def call_type(self) -> type[Call]:
@@ -48,13 +40,13 @@ class ShellConfig(Config):
         return {key: text.split(",") for key, text in self._overrides.items()}
 
     def is_typed(self, key: str) -> bool:
-        return self.has(key) and key in self.typed_dict
+        return self.has(key) and not self._is_text(key)
 
     def is_of_type(self, key: str, types: Any) -> bool:
-        return self.is_typed(key) and isinstance(self.typed_dict[key], types)
+        return self.is_typed(key) and isinstance(self.typed_value(key), types)
 
     def get_of_type(self, key: str, types: Any, default: Any = None) -> Any:
-        return self.typed_dict[key] if self.is_of_type(key, types) else default
+        return self.typed_value(key) if self.is_of_type(key, types) else default
 
     def bool_or_other(self, key: str, default: Any = None) -> Any:
         value = self.typed_value(key, default)

@@ -4,26 +4,27 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import h5py
 import numpy as np
 import tensorflow as tf
+import tree
 
 from returnn_tf.base import UserError
 from returnn_tf.base.errors import located
+from returnn_tf.base.outputs import refuse_if_input, reserved
 from returnn_tf.datasets import HDFWriter
-from returnn_tf.datasets.hdf.file import TAGS, HDFFile, decode
-from returnn_tf.engine.outputs import batch_major, check_output_file
+from returnn_tf.engine.outputs import batch_major, claim_output, hold_for_task, outputs_of_task, task_inputs
 from returnn_tf.network import Graph, Mode, Network
 from returnn_tf.network.graph import Node
 from returnn_tf.tensor import RunContext, batch_dim, ops
-from returnn_tf.tensor.host import owned_by_graph
+from returnn_tf.tensor.tf_internals import owned_by_graph
 
 __all__ = ["Dump", "dumps_of", "standalone_dumps"]
 
 _CLASS = "hdf_dump"
+_DATA_KEYS = "train", "dev", "eval", "eval_datasets", "forward_data", "search_data"
 
 
 def standalone_dumps(layers: Mapping[str, Any], mode: Mode) -> list[str]:
@@ -36,17 +37,20 @@ def standalone_dumps(layers: Mapping[str, Any], mode: Mode) -> list[str]:
     ]
 
 
-def dumps_of(graph: object, run: RunContext, network: Network, started: set[str]) -> list[Dump]:
-    """Call this while tracing. `started` holds the files that the task has written, and that later passes extend."""
-    nodes = graph.nodes if isinstance(graph, Graph) else []
-    return [Dump(node, run, network, started) for node in nodes if node.spec.name == _CLASS]
+def dumps_of(graph: Graph, run: RunContext, network: Network, started: set[str], *, resumes: bool) -> list[Dump]:
+    """Call this while tracing. `started` holds the files that the task has written, and that later passes extend.
+
+    A training that `resumes` also extends the files that serve all epochs.
+    """
+    return [Dump(node, run, network, started, resumes) for node in graph.nodes if node.spec.name == _CLASS]
 
 
 class Dump:
     """Each step leaves the layer's values here, and a pass writes them with the tags of its batch."""
 
-    def __init__(self, node: Node, run: RunContext, network: Network, started: set[str]) -> None:
+    def __init__(self, node: Node, run: RunContext, network: Network, started: set[str], resumes: bool) -> None:
         self._options, self._where, self._started = node.options, node.where, started
+        self._config, self._resumes = run.config, resumes
         extra = self._options.get("extra") or {}
         values = {"data": network[node.path], **{key: network[repr(ref)] for key, ref in extra.items()}}
         if "data" in extra or any(x.beam_dim for x in values.values()):
@@ -57,23 +61,39 @@ class Dump:
         self._latest: dict[str, tuple[np.ndarray, list[np.ndarray]]] = {}
 
         def keep(*arrays: np.ndarray) -> bool:
-            self._latest = tf.nest.pack_sequence_as(tensors, [np.array(array) for array in arrays])
+            self._latest = tree.unflatten_as(tensors, [np.array(array) for array in arrays])
             return True
 
-        tf.numpy_function(owned_by_graph(keep), tf.nest.flatten(tensors), tf.bool)
+        tf.numpy_function(owned_by_graph(keep), tree.flatten(tensors), tf.bool)
 
     @contextmanager
     def writing(self, epoch: int, dataset_name: str) -> Iterator[Callable[[Sequence[str]], None]]:
         """Around a pass. Call the result after each step, with the tags. The file changes only if the pass ends."""
         with located(self._where):
             path = self._path(epoch, dataset_name)
-            extends = self._options.get("extend_existing_file") or path in self._started
-            check_output_file(path, overwrite=bool(extends))
-        with HDFWriter(path, dims=self._dims, labels={"data": self._options.get("labels")}) as writer:
-            if extends:
-                _copy(path, writer)
-            yield lambda tags: self._write(writer, tags)
+            goes_on = self._resumes and path == self._path(epoch + 1, dataset_name)
+        with ExitStack() as stack:
+            extends = bool(self._options.get("extend_existing_file") or path in self._started or goes_on)
+            if path not in self._started:
+                # A file for each pass is let go after it, or a long run would use up the descriptors.
+                if self._options.get("dump_per_run"):
+                    stack.enter_context(outputs_of_task())
+                self._claim(path, dataset_name, extends)
+            writer = HDFWriter(path, dims=self._dims, labels={"data": self._options.get("labels")})
+            with writer:
+                if extends and os.path.exists(path) and os.path.getsize(path):
+                    writer.add_file(path)
+                yield lambda tags: self._write(writer, tags)
         self._started.add(path)
+
+    def _claim(self, path: str, dataset_name: str, extends: bool) -> None:
+        data_key = dataset_name if dataset_name in _DATA_KEYS else "eval_datasets"
+        with located(self._where):
+            if extends:
+                refuse_if_input(path, task_inputs(self._config, data_key))
+                hold_for_task(reserved(path))
+            else:
+                claim_output(self._config, path, data_key)
 
     def _path(self, epoch: int, dataset_name: str) -> str:
         name, facts = self._options["filename"], {"epoch": epoch, "dataset_name": dataset_name}
@@ -94,12 +114,3 @@ class Dump:
             if key != "data"
         }
         writer.add_batch(tags, *self._latest["data"], extra)
-
-
-def _copy(path: str, writer: HDFWriter) -> None:
-    columns = HDFFile(path).columns
-    ends = {key: np.cumsum([0, *column.lengths]) for key, column in columns.items()}
-    with h5py.File(path, "r") as file:
-        arrays = {key: file[column.path] for key, column in columns.items()}
-        for number, tag in enumerate(decode(file[TAGS][...])):
-            writer.add(tag, {key: array[ends[key][number] : ends[key][number + 1]] for key, array in arrays.items()})

@@ -1,17 +1,21 @@
-"""What forwarding and search share: getting a layer's output out of the graph, and a place to write it."""
+"""What the tasks share: getting a layer's output out of the graph, and a place to write it."""
 
 from __future__ import annotations
 
-import os
-import tempfile
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
 
 import tensorflow as tf
 
-from returnn_tf.base import UserError
+from returnn_tf.base import Config, UserError
+from returnn_tf.base.outputs import claimed
+from returnn_tf.datasets.core.from_config import STANDARD_NAMES
 from returnn_tf.tensor import Dim, RunContext, Tensor, batch_dim
 
-__all__ = ["batch_major", "check_output_file"]
+__all__ = ["batch_major", "claim_output", "hold_for_task", "outputs_of_task", "task_inputs"]
+
+_claims: ContextVar[ExitStack | None] = ContextVar("claims", default=None)
 
 
 def batch_major(
@@ -27,12 +31,33 @@ def batch_major(
     return values, [tf.broadcast_to(run.sizes(dim).raw_as(rows), shape) for dim in own if dim.is_dynamic]
 
 
-def check_output_file(path: str, *, overwrite: bool = False) -> None:
-    """Fail before the work, and not after it, if the result would replace a file or could not be written."""
-    if os.path.isdir(path) or (os.path.exists(path) and not overwrite):
-        raise UserError("it exists already.", "Delete it, or choose another name.", f"output file {path!r}")
-    try:
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=Path(path).parent).close()
-    except OSError as error:
-        raise UserError(f"cannot write it: {error.strerror}.", where=f"output file {path!r}") from error
+@contextmanager
+def outputs_of_task() -> Iterator[None]:
+    """Outputs that are claimed during the block stay claimed until it ends."""
+    with ExitStack() as claims:
+        token = _claims.set(claims)
+        claims.callback(_claims.reset, token)
+        yield
+
+
+def claim_output(config: Config, path: str | None, *data_keys: str, overwrite: bool = False) -> None:
+    """Fail before the work, and not after it, if the result would replace a file or could not be written.
+
+    `data_keys` are the config keys of the datasets that the task reads. Claim before opening them, if that is possible:
+    then also files that they name indirectly, as in a list, are known to be inputs.
+    """
+    overwrite = config.settings.overwrite_outputs or overwrite
+    hold_for_task(claimed(path, overwrite=overwrite, inputs=task_inputs(config, *data_keys)))
+
+
+def hold_for_task(claim: AbstractContextManager[None]) -> None:
+    """Enter `claim` until the task ends. Outside a task this only checks that it could be had."""
+    with ExitStack() as at_once:
+        (_claims.get() or at_once).enter_context(claim)
+
+
+def task_inputs(config: Config, *data_keys: str) -> list[object]:
+    """The config's files, and the options of the datasets under `data_keys` or, by their names, under other keys."""
+    specs = [config.settings[key] or ("eval" if key.endswith("_data") else None) for key in data_keys]
+    named = [config.settings[spec] for spec in specs if isinstance(spec, str) and spec in STANDARD_NAMES]
+    return [config.files, specs, named]

@@ -71,9 +71,9 @@ class Pretrain:
     @classmethod
     def from_config(cls, config: Config, network: Layers) -> Pretrain:
         """`pretrain` is True, "default" or the options, each of which can also be a key `pretrain_<option>`."""
-        given = config.typed_value("pretrain")
+        given = config.settings.pretrain
         keys = ("construction_algo", "repetitions", "copy_output_layer", "greedy")
-        options = {key: config.typed_value(f"pretrain_{key}") for key in keys if config.has(f"pretrain_{key}")}
+        options = {key: config.settings[f"pretrain_{key}"] for key in keys if f"pretrain_{key}" in config.settings}
         with located("config key 'pretrain'"):
             if not isinstance(given, Mapping) and given not in (True, "default"):
                 raise UserError(f"expected 'default' or a dict of options, got {given!r:.60}.")

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import types
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,10 +12,12 @@ import numpy as np
 from returnn_tf.base import Config, UserError
 from returnn_tf.base.errors import unknown
 from returnn_tf.base.log import log
+from returnn_tf.base.settings import Settings
+from returnn_tf.engine.checkpoints.files import Checkpoint, newest_checkpoint, stated_num_epochs
 from returnn_tf.engine.pretraining import COPY_MODES, Pretrain
 from returnn_tf.tensor import Dim
 
-__all__ = ["Stage", "Stages", "config_layers"]
+__all__ = ["Stage", "Stages", "config_layers", "epoch_of_checkpoint", "final_epoch"]
 
 _UNSET = object()
 
@@ -47,11 +48,11 @@ class Stages:
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._get_network = config.typed_value("get_network")
+        self._get_network = config.settings.get_network
         self._replaced: dict[str, Any] = {}
         self._last: tuple[int, Stage] | None = None
         self._pretrain = None
-        if config.is_true("pretrain"):
+        if config.settings.pretrain:
             self._pretrain = Pretrain.from_config(config, dict(config_layers(config, "network")))
         self.num_pretrain_epochs = self._pretrain.num_epochs if self._pretrain else 0
 
@@ -74,27 +75,16 @@ class Stages:
         values.update(stage.settings)
         return stage
 
-    @contextmanager
-    def left(self) -> Iterator[None]:
-        """Undo whatever the block does to the config, such as entering another epoch."""
-        values = self._config.typed_dict
-        saved = dict(values)
-        try:
-            yield
-        finally:
-            for key in values.keys() - saved.keys():
-                del values[key]
-            values.update(saved)
-
     def learning_rate(self, epoch: int) -> float | None:
         """The rate that the stage demands, if it does not leave that to the learning-rate control."""
         config, last = self._config, self.num_pretrain_epochs
         if (rate := self[epoch].layers.get("#config", {}).get("learning_rate")) is not None:
             return float(rate)
-        if not last or epoch > last + 1 or config.is_true("use_learning_rate_control_always"):
+        if not last or epoch > last + 1 or config.settings.use_learning_rate_control_always:
             return None
-        rate = config.float("learning_rate", 1.0)
-        return config.float("pretrain_learning_rate", rate) if epoch <= last else rate
+        rate = config.settings.learning_rate
+        pretraining_rate = config.settings.pretrain_learning_rate
+        return pretraining_rate if epoch <= last and pretraining_rate is not None else rate
 
     def _stage(self, epoch: int) -> Stage:
         pretrain = self._pretrain
@@ -103,7 +93,7 @@ class Stages:
         elif self._get_network:
             stage = Stage(_checked(self._get_network(epoch=epoch), f"get_network(epoch={epoch})"))
         else:
-            given = pretrain.network(epoch) if pretrain else self._config.typed_value("network")
+            given = pretrain.network(epoch) if pretrain else self._config.settings.network
             stage = Stage(given if isinstance(given, Mapping) else {})
         mode = stage.layers.get("#copy_param_mode", stage.copy_mode)
         if mode not in COPY_MODES:
@@ -111,8 +101,37 @@ class Stages:
         return dataclasses.replace(stage, copy_mode=mode)
 
 
+def final_epoch(config: Config) -> int:
+    """The epoch whose network the finished model has, for commands that build it without loading a checkpoint.
+
+    Where `num_epochs` does not say, the checkpoint that the other tasks would load does, and else training's default.
+    """
+    if last := stated_num_epochs(config):
+        return last
+    newest = newest_checkpoint(config)
+    known = Checkpoint.at(config.settings.load or "").epoch_through_links or max(config.settings.load_epoch, 0)
+    if epoch := known or (newest and newest.epoch):
+        return epoch
+    if last == 0 and config.settings.get_network:
+        raise UserError("training has no last epoch, so it is open which network is meant.", "Give --epoch.")
+    return Settings.num_epochs.default
+
+
+def epoch_of_checkpoint(config: Config, checkpoint: Checkpoint | None) -> int:
+    """The epoch whose network `checkpoint` is for. One that has no epoch in its name is taken for the last one's."""
+    if checkpoint and not config.settings.has_net_dict_rules:
+        stated = max(config.settings.load_epoch, 0)
+        return stated or checkpoint.epoch_through_links or checkpoint.stored_epoch() or 1
+    if not checkpoint or checkpoint.epoch is not None:
+        return (checkpoint and checkpoint.epoch) or 1
+    if not (config.settings.get_network or config.settings.pretrain):
+        return 1
+    stated = max(config.settings.load_epoch, config.settings.epoch, 0)
+    return checkpoint.epoch_through_links or stated or max(final_epoch(config), Stages(config).num_pretrain_epochs + 1)
+
+
 def config_layers(config: Config, key: str) -> Mapping[str, Any]:
-    return _checked(config.typed_value(key), f"config key {key!r}")
+    return _checked(config.settings[key], f"config key {key!r}")
 
 
 def _checked(layers: object, where: str) -> Mapping[str, Any]:

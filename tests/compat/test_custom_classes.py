@@ -127,6 +127,6 @@ def test_a_loss_class(build):
 
 
 def test_the_example_in_the_manual(build):
-    page = (Path(__file__).parents[2] / "docs" / "config-code.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/guide/config-code.md").read_text()
     found = build(page.split("```python")[1].split("```")[0], store=VariableStore())(BATCH).output
     assert_close(found, [s["data"] / 2 for s in BATCH])

@@ -40,8 +40,8 @@ def test_sub_modules_come_by_attribute_and_by_their_old_path(load):
     [
         ("from TFUtil import were_bc", "does not offer 'were_bc' in 'TFUtil'. Did you mean 'where_bc'"),
         ("import TFUtil; TFUtil.VariableAssigner", "does not offer 'VariableAssigner' in 'TFUtil'"),
-        ("import TFEngine", "does not offer the module 'TFEngine'"),
-        ("import returnn.torch.engine", "does not offer the module 'returnn.torch'"),
+        ("import TFUpdater", "does not offer the module 'TFUpdater'"),
+        ("import returnn.jax.engine", "does not offer the module 'returnn.jax'"),
         (
             "import tensorflow as tf; tf.contrib.rnn",
             "neither TensorFlow nor returnn_tf offers 'tensorflow.contrib.rnn'",

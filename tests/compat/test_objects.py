@@ -3,8 +3,8 @@ import pytest
 from nets import assert_close, sequences
 
 from returnn_tf.base import UserError
+from returnn_tf.base.config import global_config
 from returnn_tf.check import check_config
-from returnn_tf.compat import ShellConfig
 from returnn_tf.engine import summarize
 
 BATCH = sequences()
@@ -247,7 +247,7 @@ def test_a_watcher_of_a_choice_sees_its_scores(build):
     """
     net = build(SEARCH, seen, search=True)
     net(sequences([3]))
-    labels, base, combined, best, ended = ShellConfig.newest.typed_value("seen")[1]
+    labels, base, combined, best, ended = global_config().typed_value("seen")[1]
     assert_close(combined, labels + base)
     assert_close(best[0], np.sort(combined.ravel())[::-1][:2])
     assert ended.shape == (2,)
@@ -344,3 +344,28 @@ def test_check_runs_the_searches_of_two_loops(load):
         network = {"first": decoder(3), "output": decoder(1)}
     """)
     assert "several loops search" in " ".join(str(check_config(config)).split())
+
+
+@pytest.mark.parametrize("place", ["layers", "{'output': {'class': 'subnetwork', 'subnetwork': layers}}", "loop"])
+def test_the_params_of_a_source(build, place):
+    net = build(
+        """
+        import tensorflow as tf
+        def weighted(self, source, **_):
+            params = self.sources[0].params
+            return 0 * source(0) + tf.reduce_sum(params["inner/W"]) + 2 * tf.reduce_sum(params["late/b"])
+        inner = {name: {"class": "linear", "n_out": 2, "is_output_layer": True} for name in ("inner", "late")}
+        layers = {
+            "hidden": {"class": "subnetwork", "subnetwork": inner | {"output": {"class": "copy", "from": "inner"}}},
+            "output": {"class": "eval", "from": "hidden", "eval": weighted, "loss": "as_is"},
+            "reader": {"class": "copy", "from": "hidden/late", "loss": "as_is", "loss_scale": 0},
+        }
+        loop = {"output": {"class": "rec", "unit": layers, "optimize_move_layers_out": False}}
+        """,
+        f"network = {place}",
+        gradients=True,
+    )
+    result = net(BATCH)
+    weights, bias = (next(name for name in net.params if name.endswith(end)) for end in ("inner/W", "late/b"))
+    assert_close(result.output[0], np.full((5, 2), net.params[weights].sum() + 2 * net.params[bias].sum()))
+    assert_close(result.gradients[bias], np.full(2, 2 * 2 * (5 + 7 + 2)))

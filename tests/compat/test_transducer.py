@@ -64,4 +64,6 @@ def test_the_loss_sums_over_all_paths_and_counts_once(build, variant):
     net, batch = build(TRANSDUCER, VARIANTS[variant]), sequences((4, 6, 2))
     weights = net.params["output/rec/label/W"], net.params["output/rec/joint/W"]
     wanted = sum(cost(s["data"], s["classes"], *weights) for s in batch)
-    assert_close(net(batch).losses["output/cost"], {"score": wanted, "error": None, "count": 3})
+    assert_close(
+        net(batch).losses["output/cost"], {"score": wanted, "error": None, "count": 3, "unalignable sequences": 0}
+    )

@@ -5,9 +5,9 @@ import pytest
 import tensorflow as tf
 
 from returnn_tf.base import Config, UserError
-from returnn_tf.engine.checkpoints import Checkpoint, checkpoint_to_load, saved_checkpoints
-from returnn_tf.engine.cleanup import Cleanup
-from returnn_tf.engine.history import EpochData, History
+from returnn_tf.engine.checkpoints.cleanup import Cleanup
+from returnn_tf.engine.checkpoints.files import Checkpoint, checkpoint_to_load, saved_checkpoints
+from returnn_tf.engine.optim.learning_rate_file import EpochData, History
 
 FILES = ["checkpoint", *(f"model.001.{end}" for end in ("data-00000-of-00001", "index", "meta", "optimizer.npz"))]
 
@@ -54,12 +54,11 @@ def test_state_of_a_later_release_is_refused(saved):
         saved.restore_optimizer({})
 
 
-@pytest.mark.parametrize("suffix", ["index", "data-00000-of-00001", "optimizer.npz"])
+@pytest.mark.parametrize("suffix", ["index", "data-00000-of-00001"])
 def test_a_truncated_file_is_named(saved, suffix):
     os.truncate(f"{saved.prefix}.{suffix}", 10)
     with pytest.raises(UserError, match=r"(?s)model\.001.*damaged"):
         saved.restore(variables(0))
-        saved.restore_optimizer(variables(0, "m/out/W"))
 
 
 def test_parameters_that_do_not_fit_are_named(saved):

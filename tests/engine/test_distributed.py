@@ -9,7 +9,10 @@ from returnn_tf.base import Config, UserError
 from returnn_tf.engine.data import train_source
 from returnn_tf.engine.distributed.cluster import find_cluster
 from returnn_tf.engine.distributed.options import Options
-from returnn_tf.engine.team import Team
+from returnn_tf.engine.sharding import BatchSharding
+from returnn_tf.engine.strategy import Strategy
+
+pytestmark = pytest.mark.slow
 
 # Five sequences in batches of two: in the second step of each epoch, the second replica has none.
 MIXED = """
@@ -25,19 +28,28 @@ optimizer = {"class": "momentum", "momentum": 0.9}
 gradient_clip_global_norm, gradient_noise, learning_rate = 1.0, 0.01, 0.3
 max_seqs, num_epochs = 2, 3
 """
+PARTLY_ALIGNABLE = """
+network["shorter"] = {"class": "pool", "from": "lstm", "mode": "avg", "pool_size": (2,), "strides": (1,)}
+options = {"use_normalized_loss": True, "target_collapse_repeated": True, "beam_width": 1}
+network["ctc"] = {"class": "softmax", "from": "shorter", "loss": "ctc", "target": "classes", "loss_opts": options}
+"""
 AFTER_STEP = """
 import os, signal
-from returnn_tf.engine.learner import Learner
-def finish_step(self, finish_step=Learner.finish_step):
+from returnn_tf.engine.optim.train_step import TrainStep
+def finish_step(self, finish_step=TrainStep.finish_step):
     finish_step(self)
     if rank == 1 and self._model.steps_done == %d:
         %s
-Learner.finish_step = finish_step
+TrainStep.finish_step = finish_step
+"""
+AS_IF_ON_TWO_MACHINES = """
+from returnn_tf.engine.distributed import transport
+transport._remote_ranks = lambda cluster: [1 - rank]
 """
 
 
-def assert_like_one_device(experiment):
-    experiment.run(MIXED + "max_seqs = 4; model = 'one/model'; learning_rate_file = 'one/rates'")
+def assert_like_one_device(experiment, config=MIXED):
+    experiment.run(config + "max_seqs = 4; model = 'one/model'; learning_rate_file = 'one/rates'")
     ours = experiment.weights("model.003")
     for name, expected in experiment.weights("one/model.003").items():
         np.testing.assert_allclose(ours[name], expected, atol=1e-5, rtol=0, err_msg=name)
@@ -46,19 +58,21 @@ def assert_like_one_device(experiment):
 
 
 def test_two_devices_equal_one_on_the_combined_batch(experiment):
-    status, out, err = in_process(MIXED + "tf_distribute = {'devices': 2}")
+    status, out, err = in_process(MIXED + PARTLY_ALIGNABLE + "tf_distribute = {'devices': 2}")
     assert (status, "CPU:0, CPU:1" in out) == (0, True), err
-    assert_like_one_device(experiment)
+    assert "unalignable sequences in 'ctc': 1;" in out
+    assert_like_one_device(experiment, MIXED + PARTLY_ALIGNABLE)
 
 
 def test_two_workers_do_so_too_although_one_is_told_to_stop(experiment):
-    config = MIXED + AFTER_STEP % (3, "signal.raise_signal(signal.SIGTERM)")
-    stopped = in_workers(2, config)
+    """They begin on one machine, and go on as if on two. The second has another seed, which must not count."""
+    config = MIXED + "random_seed = 1 + rank\n"
+    stopped = in_workers(2, config + AFTER_STEP % (3, "signal.raise_signal(signal.SIGTERM)"))
     assert [each.status for each in stopped] == [75, 75], stopped
     assert Path("model.002.step3.index").exists()
-    chief, other = in_workers(2, config)
+    chief, other = in_workers(2, config + AS_IF_ON_TWO_MACHINES)
     assert (chief.status, other.status, other.out) == (0, 0, ""), (chief, other)
-    assert "listen on all network interfaces" in chief.err
+    assert not list(Path().glob(".*key*"))
     assert "dev: 3 sequences in 2 batches" in chief.out
     assert "epoch 3: dev_score" in Path("log.txt.worker1").read_text()
     assert_like_one_device(experiment)
@@ -73,7 +87,8 @@ network["lstm"]["initial_state"] = "keep_over_epoch"
 behavior_version, max_seqs, adam, tf_distribute, dev, rank = 21, 1, True, {"devices": 2}, None, 1
 """
     stop = AFTER_STEP % (1, "signal.raise_signal(signal.SIGTERM)")
-    assert [in_process(config + more).status for more in (stop, "", "model = 'straight/model'")] == [75, 0, 0]
+    straight = "model, learning_rate_file = 'straight/model', None"
+    assert [in_process(config + more).status for more in (stop, "", straight)] == [75, 0, 0]
     np.testing.assert_equal(experiment.weights("model.001"), experiment.weights("straight/model.001"))
 
 
@@ -86,15 +101,15 @@ def test_mean_gradients_of_large_parameters(experiment):
 
 
 def test_a_workers_own_seed_and_no_second_sharding(experiment):
-    team = Team()
-    team.rank, team.num_workers, team.data_split = 1, 2, "seeds"
+    strategy = Strategy()
+    strategy.rank, strategy.num_workers, strategy.data_split = 1, 2, "seeds"
     config = Config({"train": {"class": "HDFDataset", "files": ["train.hdf"]}, "dataset_random_seed_offset": 3})
-    assert train_source(config, team).dataset.random_seed_offset == 16130
+    assert train_source(config, strategy).dataset.random_seed_offset == 16130
     assert config.int("dataset_random_seed_offset") == 3
-    team.data_split = "batches"
+    strategy.data_split = "batches"
     config.typed_dict["train"]["_num_shards"] = 2
     with pytest.raises(UserError, match="shard it again"):
-        train_source(config, team)
+        train_source(config, strategy)
 
 
 def test_parameter_averaging_over_uneven_shards_by_hand(experiment):
@@ -139,6 +154,28 @@ def test_workers_with_different_orders_would_lose_data(experiment):
     assert [(each.status, "same data in the same order" in each.err) for each in outcomes] == [(2, True)] * 2, outcomes
 
 
+def test_all_workers_start_from_the_chiefs_parameters(experiment):
+    config = "import numpy; network['output']['forward_weights_init'] = numpy.arange(12.0).reshape(3, 4) / (9 + rank)\n"
+    outcomes = in_workers(2, config + "max_seqs = 2")
+    assert [each.status for each in outcomes] == [0, 0], outcomes
+    experiment.run("rank = 0\n" + config + "max_seqs = 4; model = 'one/model'; learning_rate_file = None")
+    np.testing.assert_allclose(*(experiment.weights(m)["output/W"] for m in ("model.001", "one/model.001")), atol=1e-6)
+
+
+def test_workers_whose_parameters_drift_apart_save_nothing(experiment):
+    outcomes = in_workers(2, "batch_size = 12; gradient_clip = 0.01 * rank")
+    assert [(each.status, "differs between worker 0" in each.err) for each in outcomes] == [(2, True)] * 2, outcomes
+    assert not list(Path().glob("model.*"))
+
+
+def test_shards_of_different_orders_would_lose_data(experiment):
+    strategy = Strategy()
+    strategy.num_workers, strategy.data_split, strategy.exchange = 2, "sequences", lambda seed: [seed, seed + 1]
+    source = train_source(Config({"train": {"class": "HDFDataset", "files": ["train.hdf"]}}), strategy)
+    with pytest.raises(UserError, match="seed of the dataset 'train' is 0 for worker 0, but 1 for worker 1"):
+        BatchSharding(source, {}, source.options, strategy, 0)
+
+
 def test_a_horovod_config_runs_alone(experiment):
     assert "nothing is distributed" in experiment.run("use_horovod = True; horovod_dataset_distribution = 'shard'").out
 
@@ -162,6 +199,7 @@ def test_horovods_keys():
         ({"tf_distribute": {"device": 2}}, "Did you mean 'devices'"),
         ({"tf_distribute": {"devices": 1.5}}, "whole number"),
         ({"tf_distribute": {"data": "batch"}}, "Did you mean 'batches'"),
+        ({"tf_distribute": {"trusted_network": "False"}}, "True or False"),
         ({"use_horovod": True, "horovod_reduce_type": "params"}, "horovod_reduce_type"),
     ],
 )
@@ -184,6 +222,26 @@ def test_the_workers_of_a_slurm_step():
     assert cluster.addresses == [*first_four, "127.0.0.12:12016", "localhost:12016"]
     assert (cluster.rank, cluster.neighbours) == (3, [2, 3])
     assert find_cluster(slurm, is_wanted=False) is None
+    assert find_cluster(slurm | {"SLURM_NODEID": "0"}, is_wanted=True).identity == cluster.identity
+    assert find_cluster(slurm | {"SLURM_STEP_ID": "1"}, is_wanted=True).identity != cluster.identity
+
+
+def test_two_jobs_of_mpirun_on_one_machine_do_not_mix():
+    sizes = {f"OMPI_COMM_WORLD_{name}": value for name, value in [("SIZE", "2"), ("LOCAL_SIZE", "2"), ("RANK", "0")]}
+    one, two = (find_cluster(sizes | {"PMIX_NAMESPACE": job}, is_wanted=True) for job in "12")
+    assert (one.addresses == two.addresses, one.identity == two.identity) == (True, False)
+
+
+@pytest.mark.parametrize(
+    "names", [("HOROVOD_SIZE", "HOROVOD_RANK", "HOROVOD_LOCAL_SIZE"), ("PMI_SIZE", "PMI_RANK", "MPI_LOCALNRANKS")]
+)
+def test_horovodrun_and_mpiexec_name_the_workers(names):
+    given = dict(zip(names, "323", strict=True)) | {"SLURM_STEP_NUM_TASKS": "2"}  # Slurm has started the launcher.
+    cluster = find_cluster(given, is_wanted=True)
+    assert (cluster.rank, cluster.neighbours) == (2, [0, 1, 2])
+    assert find_cluster(given, is_wanted=False) is None
+    with pytest.raises(UserError, match="does not name the other machines"):
+        find_cluster(given | {names[2]: "1"}, is_wanted=True)
 
 
 def test_the_chief_of_tf_config_comes_first():

@@ -48,3 +48,11 @@ def test_forwarding_extends_a_file_only_if_told_to(experiment):
     assert Path("seen.hdf").read_bytes() == before
     experiment.run(DUMP + FORWARD + "network['dump']['extend_existing_file'] = True")
     assert sorted(tag for tag, _ in read("seen.hdf")) == sorted([*experiment.data["dev"]] * 2)
+
+
+def test_a_resumed_training_extends_the_file(experiment):
+    experiment.run(DUMP)
+    experiment.run(DUMP + "num_epochs = 2")
+    assert sorted(tag for tag, _ in read("seen.hdf")) == sorted(
+        [*experiment.data["train"], *experiment.data["dev"]] * 2
+    )

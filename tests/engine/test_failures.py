@@ -8,7 +8,7 @@ import pytest
 from processes import in_process
 
 from returnn_tf.base.log import log
-from returnn_tf.datasets.feed import Feed
+from returnn_tf.datasets.batching.feed import Feed
 
 # The root of the first feature, which is NaN where that is negative, and has an infinite gradient at 0.
 ROOT = """
@@ -91,3 +91,39 @@ def test_a_profile_names_the_layers(experiment):
     assert re.search(r"by layer:(\n.*%.*)*?\n.*%  output\n", out), out
     assert len(list(Path("profile").rglob("*.xplane.pb"))) >= 1
     assert re.search(r"waited for data \d+\.\d% of the time", out)
+
+
+def test_a_divergence_in_the_last_update_is_not_taken_for_a_model(experiment):
+    config = """
+network["hidden"] = {"class": "linear", "from": "data", "n_out": 5}
+network["output"] |= {"from": "hidden", "loss": "ctc", "n_out": 5}
+network["best"] = {"class": "reduce", "from": "output", "mode": "argmax", "axes": "F"}
+learning_rate, forward_data, search_data, search_output_layer = 1e25, "dev", "dev", "best"
+"""
+    for name in "train", "dev":
+        experiment.write(name, [each | {"classes": each["classes"][:1]} for each in experiment.data[name].values()])
+    assert "dev_score is nan after epoch 1" in experiment.error(config)
+    assert not list(Path().glob("*.index"))
+    config += "load, output_file, search_output_file = 'model.abandoned-1/model.001', 'out', 'out'"
+    for task in "forward", "search", "compute_priors":
+        assert "layer 'output':\n  it computes NaN" in experiment.error(config, "++task", task)
+    assert not Path("out").exists()
+
+
+def test_a_step_that_a_stop_signal_breaks_ends_with_a_save(experiment):
+    status, _, err = experiment.attempt("""
+import os, signal, tensorflow as tf
+max_seqs, calls = 1, []
+def child():
+    calls.append(1)
+    if len(calls) == 3:
+        os.kill(os.getpid(), signal.SIGUSR2)
+    return len(calls) != 3
+def needing_child(source, **_):
+    with tf.control_dependencies([tf.debugging.Assert(tf.numpy_function(child, [], tf.bool), ["it died"])]):
+        return tf.identity(source(0))
+network["asked"] = {"class": "eval", "from": "data", "eval": needing_child}
+network["output"]["from"] = "asked"
+""")
+    assert status == 75, err
+    assert Path("model.001.step2.index").exists()

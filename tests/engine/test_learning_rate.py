@@ -3,8 +3,8 @@ import math
 import pytest
 
 from returnn_tf.base import Config, UserError
-from returnn_tf.engine.history import EpochData, History
-from returnn_tf.engine.learning_rate import LearningRateControl
+from returnn_tf.engine.optim.learning_rate import LearningRateControl
+from returnn_tf.engine.optim.learning_rate_file import EpochData, History
 
 SCORES = [2.0, 1.5, 1.49, 1.3, 1.35, 1.34, 1.1, 1.095, 1.094, 1.2]
 # The rates that RETURNN 1.20261022 gives for these dev scores.
@@ -125,7 +125,8 @@ def test_decay_may_be_a_function():
 def test_the_file_wins_over_the_config_with_a_warning(tmp_path, caplog):
     (tmp_path / "rates").write_text(FILE)
     config = Config({"learning_rate_file": tmp_path / "rates", "learning_rates": [0.5, 0.5, 0.5]})
-    assert [LearningRateControl(config).rate(epoch) for epoch in (1, 2, 3)] == [0.02, 0.01, 0.5]
+    (control := LearningRateControl(config)).report_overruled(2)
+    assert [control.rate(epoch) for epoch in (1, 2, 3)] == [0.02, 0.01, 0.5]
     assert "overrules the config's learning rate from epoch 2" in caplog.text
 
 

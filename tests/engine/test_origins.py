@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from returnn_tf.engine.checkpoints import Checkpoint
-from returnn_tf.engine.conversions import find_value
+from returnn_tf.engine.checkpoints.conversions import find_value
+from returnn_tf.engine.checkpoints.files import Checkpoint
 
 TWO = """
 network = {

@@ -3,9 +3,9 @@ import pytest
 import tensorflow as tf
 
 from returnn_tf.base import Config
-from returnn_tf.engine import precision
-from returnn_tf.engine.updater import Updater
-from returnn_tf.tensor import LossValue, RunContext, ops
+from returnn_tf.engine.optim import mixed_precision as precision
+from returnn_tf.engine.optim.updater import Updater
+from returnn_tf.tensor import LossValue, RunContext, Target, ops
 
 NETWORK = """
 network = {
@@ -16,6 +16,20 @@ network = {
 }
 save_epoch1_initial_model = True
 """
+
+
+@pytest.fixture(autouse=True)
+def cpu_has_bfloat16(monkeypatch):
+    """TensorFlow emulates it where the CPU has none."""
+    monkeypatch.setattr(precision, "_cpu_multiplies_bfloat16", lambda: True)
+
+
+@pytest.mark.skipif(bool(tf.config.get_visible_devices("GPU")), reason="a GPU always takes bfloat16")
+def test_a_cpu_without_bfloat16_stays_in_float32(monkeypatch):
+    assert precision.fastest_dtype(Config({"tf_amp": "bfloat16"})) == tf.bfloat16
+    monkeypatch.setattr(precision, "_cpu_multiplies_bfloat16", lambda: False)
+    assert precision.fastest_dtype(Config({"tf_amp": "bfloat16"})) is None
+    assert precision.fastest_dtype(Config({"tf_amp": "float16"})) == tf.float16
 
 
 def test_gradients_have_the_precision_of_the_type(experiment):
@@ -47,8 +61,8 @@ def test_loss_scaling_saves_small_gradients_and_skips_overflows(monkeypatch):
     updater, weights = Updater(Config({"tf_amp": {"dtype": "float16"}})), tf.Variable([[0.0]])
 
     def step(factor):
-        with RunContext(None, train=True) as run, ops.products_in(tf.float16):
-            product = ops.multiplied(tf.matmul, tf.ones([1, 1]), weights.read_value())
+        with RunContext(None, train=True, target=Target(compute_dtype=tf.float16)) as run:
+            product = ops.autocast(tf.matmul, tf.ones([1, 1]), weights.read_value())
             run.losses["loss"] = LossValue(factor * product[0, 0], None, tf.constant(1.0))
             updater.minimize(run, {"w": weights})
 

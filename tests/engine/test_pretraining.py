@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from returnn_tf.base import UserError
-from returnn_tf.engine.conversions import overlaid
-from returnn_tf.engine.history import History
+from returnn_tf.engine.checkpoints.conversions import overlaid
+from returnn_tf.engine.optim.learning_rate_file import History
 from returnn_tf.engine.pretraining import Pretrain, WrapEpochValue
 
 DEEP = {

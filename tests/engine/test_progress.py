@@ -1,7 +1,7 @@
 import time
 
 from returnn_tf.base.log import terminal_logging
-from returnn_tf.engine.progress import Progress
+from returnn_tf.engine.reporting.progress import Progress
 
 
 def test_a_pipe_gets_a_plain_line_every_half_minute(monkeypatch, capsys):

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from returnn_tf.base import UserError
-from returnn_tf.engine.checkpoints import Checkpoint
-from returnn_tf.engine.history import History
-from returnn_tf.engine.learner import Learner
-from returnn_tf.engine.passes import Pass
-from returnn_tf.engine.rounds import Rounds
+from returnn_tf.engine.checkpoints.files import Checkpoint
+from returnn_tf.engine.epoch_runner import EpochRunner
+from returnn_tf.engine.optim.learning_rate_file import History
+from returnn_tf.engine.optim.train_step import TrainStep
+from returnn_tf.engine.sharding import BatchSharding
 
 # Three batches an epoch, so that updates straddle the ends of epochs.
 FRAGILE = """
@@ -48,14 +48,14 @@ batch_size, num_epochs, save_interval, adam = 9, 3, 5, True
 @pytest.fixture
 def stop_after(monkeypatch):
     """Give it {step: signal}. The signal comes when that step ends."""
-    plan, finish_step = {}, Learner.finish_step
+    plan, finish_step = {}, TrainStep.finish_step
 
     def finish_and_signal(self):
         finish_step(self)
         if number := plan.pop(self._model.steps_done, None):
             signal.raise_signal(number)
 
-    monkeypatch.setattr(Learner, "finish_step", finish_and_signal)
+    monkeypatch.setattr(TrainStep, "finish_step", finish_and_signal)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts without it.
     yield plan.update
     signal.signal(signal.SIGINT, before)
@@ -72,8 +72,8 @@ def assert_like_a_straight_run(experiment, config, epoch):
 
 
 def test_a_run_with_stops_equals_a_straight_one_bit_for_bit(experiment, stop_after):
-    stop_after({1: signal.SIGTERM, 6: signal.SIGUSR1, 8: signal.SIGINT})
-    for name, saved in [("SIGTERM", "model.001.step1"), ("SIGUSR1", "model.002"), ("SIGINT", "model.003.step8")]:
+    stop_after({1: signal.SIGTERM, 6: signal.SIGUSR2, 8: signal.SIGINT})
+    for name, saved in [("SIGTERM", "model.001.step1"), ("SIGUSR2", "model.002"), ("SIGINT", "model.003.step8")]:
         status, _, err = experiment.attempt(FRAGILE)
         assert (status, f"stopped by {name}" in err, Path(f"{saved}.index").exists()) == (75, True, True)
     assert "going on with epoch 3 after its step 2" in experiment.run(FRAGILE).out
@@ -101,9 +101,11 @@ def test_what_else_comes_back(experiment, stop_after, config, steps, epoch):
 
 
 def test_saves_by_time_outlast_a_crash(experiment, monkeypatch):
-    config, take_step = "batch_size = 9; adam = True; save_interval_seconds = 1e-9", Pass._take_step
+    config, take_step = "batch_size = 9; adam = True; save_interval_seconds = 1e-9", EpochRunner._take_step
     with monkeypatch.context() as patch:
-        patch.setattr(Pass, "_take_step", lambda self, *more: take_step(self, *more) if self._steps < 2 else 1 / 0)
+        patch.setattr(
+            EpochRunner, "_take_step", lambda self, *more: take_step(self, *more) if self._steps < 2 else 1 / 0
+        )
         assert experiment.attempt(config).status == 1
     assert [path.name for path in Path().glob("*.index")] == ["model.001.step2.index"]
     Path(".model.001.step3.abc.partial").mkdir()
@@ -113,7 +115,7 @@ def test_saves_by_time_outlast_a_crash(experiment, monkeypatch):
 
 
 def test_a_signal_that_also_ends_the_datasets_processes(experiment, monkeypatch):
-    take = Rounds.take
+    take = BatchSharding.take
 
     def take_or_die(self):
         if self._first:
@@ -121,35 +123,49 @@ def test_a_signal_that_also_ends_the_datasets_processes(experiment, monkeypatch)
             raise UserError("its worker died of SIGTERM.")
         return take(self)
 
-    monkeypatch.setattr(Rounds, "take", take_or_die)
+    monkeypatch.setattr(BatchSharding, "take", take_or_die)
     assert experiment.attempt("batch_size = 5").status == 75
     assert Path("model.001.step1.index").exists()
 
 
 def test_other_batches_start_the_epoch_again(experiment, stop_after):
-    stop_after({1: signal.SIGTERM})
+    stop_after({1: signal.SIGUSR1})
     experiment.attempt("batch_size = 9")
     assert "takes its data from the beginning" in experiment.run("batch_size = 5").err
     assert experiment.weights("model.001")["global_step"] == 1 + 5
 
 
-def test_the_control_of_the_rate_needs_no_file(experiment):
-    config = "learning_rate_control = 'newbob'; newbob_relative_error_threshold = -10; learning_rate_file = None"
+@pytest.mark.parametrize("change", ["order", "a value"])
+def test_other_data_starts_the_epoch_again(experiment, stop_after, change):
+    stop_after({2: signal.SIGTERM})
+    experiment.attempt("batch_size = 5")
+    if change == "a value":
+        experiment.data["train"]["train-1"]["data"][0, 0] += 1
+        experiment.write("train", list(experiment.data["train"].values()))
+    order = "reverse" if change == "order" else "default"
+    assert "data or its order has changed" in experiment.run(f"batch_size = 5; batching = {order!r}").err
+    assert experiment.weights("model.001")["global_step"] == 2 + 5
+
+
+@pytest.mark.parametrize("file", [None, "lost"])
+def test_the_control_of_the_rate_needs_no_file(experiment, file):
+    config = f"learning_rate_control = 'newbob'; newbob_relative_error_threshold = -10; learning_rate_file = {file!r}"
     experiment.run(config, "++num_epochs", "2")
+    Path("lost").unlink(missing_ok=True)
     assert "learning rate 0.025" in experiment.run(config, "++num_epochs", "3").out
 
 
-@pytest.mark.parametrize("suffix", ["data-00000-of-00001", "optimizer.npz"])
-def test_a_damaged_newest_checkpoint_is_passed_over(experiment, suffix):
+def test_a_damaged_newest_checkpoint_is_passed_over(experiment):
     config = "num_epochs = 3; adam = True"
     experiment.run(config)
-    expected, path = experiment.weights("model.003"), Path(f"model.003.{suffix}")
+    expected, path = experiment.weights("model.003"), Path("model.003.data-00000-of-00001")
     content = bytearray(path.read_bytes())
-    content[content.find(b"NUMPY") + 130 if "npz" in suffix else 20] ^= 1
+    content[20] ^= 1
     path.write_bytes(content)
     _, out, err = experiment.run(config)
     assert ("model.003" in err, "damaged" in err, "loading model.002" in out) == (True, True, True)
     np.testing.assert_equal(experiment.weights("model.003"), expected)
+    assert Path("model.abandoned-1", path).read_bytes() == content
 
 
 def test_a_run_does_not_start_anew_if_all_checkpoints_are_damaged(experiment):

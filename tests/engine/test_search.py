@@ -9,12 +9,12 @@ from experiment import LABELS
 
 from returnn_tf.base import Config
 from returnn_tf.base.literals import read_literal
-from returnn_tf.engine.search_file import Result, SearchFile
+from returnn_tf.engine.tasks.search_file import Result, SearchFile
 
 # The data are the log probabilities themselves, so that the best hypotheses can be found by enumeration.
 SEARCH = """
 task = "search"
-allow_random_model_init = mask_padding = True
+allow_random_model_init = True
 search_data = "dev"
 search_output_file = "out"
 max_seq_length = 1
@@ -48,6 +48,7 @@ def test_text_is_complete_and_in_corpus_order(experiment):
     out = experiment.run(SEARCH + "search_output_layer = 'decision'; dev['seq_ordering'] = 'random'").out
     assert Path("out").read_text() == "a@@ b\nc a@@ a@@ b\nb\nc c a@@\n"
     assert "decision: error rate 22.22% (2 errors in 9 labels)" in out
+    assert "decision: error rate 28.57% (2 errors in 7 words)" in out
     assert "exists already" in experiment.error(SEARCH)
 
 
@@ -99,3 +100,35 @@ def test_odd_texts_and_scores_can_be_read_back(tmp_path):
         file.write([Result(1, "b'", value), Result(0, "a", "two\nlines")])
     assert read_literal(tmp_path / "py") == {"a": "two\nlines", "b'": value}
     assert len((tmp_path / "txt").read_text().splitlines()) == 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "written"),
+    [("", "ab\n"), ("search_output_merge_bpe = False", "▁a b\n"), ("search_output_file_format = 'py'", "'▁a b'")],
+)
+def test_sentence_pieces_are_counted_as_words(experiment, settings, written):
+    experiment.write("pieces", list(experiment.data["dev"].values()), ["</s>", "▁a", "b", "▁c"])
+    out = experiment.run(SEARCH + "search_output_layer = 'decision'; train = dev = 'pieces.hdf'\n" + settings).out
+    assert written in Path("out").read_text("utf-8")
+    assert "error rate 28.57% (2 errors in 7 words)" in out
+
+
+def test_probabilities_are_not_written_as_text(experiment):
+    error = experiment.error(SEARCH + "network = {'output': {'class': 'softmax', 'from': 'data', 'n_out': 4}}")
+    assert "layer 'output':\n  a search writes labels" in error
+    assert not Path("out").exists()
+
+
+def test_a_blank_beside_the_vocabulary_does_not_turn_text_into_ids(experiment):
+    experiment.write("dev", [{"data": np.zeros((2, 3), "f4"), "classes": np.int32([1, 2])}])
+    experiment.run("""
+task, search_data, allow_random_model_init = "search", "dev", True
+extern_data["classes"]["available_for_inference"] = True
+search_output_file, search_output_file_format, search_output_merge_bpe = "out", "py", True
+search_output_layer = ["output", "path"]
+network = {
+    "output": {"class": "reinterpret_data", "from": "data:classes", "increase_sparse_dim": 1},
+    "path": {"class": "pad", "from": "output", "axes": "T", "padding": (1, 0), "value": 4},
+}
+""")
+    assert "{'output': 'ab', 'path': '<blank> a@@ b'}" in Path("out").read_text()

@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 from xml.etree import ElementTree
 
+from returnn_tf.cli import main
+
 DECODER = """
 network = {"<a>&": {"class": "copy", "from": "data"}, "output": {"class": "rec", "from": "<a>&", "unit": {
     "embed": {"class": "linear", "from": "prev:output", "activation": None, "n_out": 3},
@@ -45,3 +47,9 @@ def test_pictures(experiment):
     assert {"<a>&", "output/sum", "inside the loop"} <= {text.text for text in picture.iterfind("{*}text")}
     assert sum(path.get("d").count("m-4") for path in picture.iterfind("{*}path")) == len(edges)
     assert experiment.attempt(DECODER, "--draw", "net.png", command=["summary"]).status == 2
+
+
+def test_a_config_without_a_model_has_an_empty_summary(tmp_path, capsys):
+    (tmp_path / "data.config").write_text("train = 'train.hdf'")
+    assert main(["summary", str(tmp_path / "data.config")]) == 0
+    assert "has no model" in capsys.readouterr().err

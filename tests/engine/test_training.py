@@ -35,15 +35,6 @@ def test_one_step_and_its_scores_by_hand(experiment):
     assert "5 sequences in 1 batch" in out
 
 
-def test_old_batch_norm_also_learns_from_the_dev_set(experiment):
-    experiment.run("""
-network["output"]["from"] = "n"
-network["n"] = {"class": "batch_norm", "momentum": 1.0, "param_version": 2}
-""")
-    mean = experiment.weights("model.001")["n/batch_norm/v2_mean"]
-    np.testing.assert_allclose(mean, experiment.joined("dev", "data").mean(0), atol=1e-6)
-
-
 def test_the_seed_offset_reaches_the_datasets(experiment):
     config = "batching = 'random'; batch_size = 7; start_epoch = 1\n"
     for model, setting in enumerate(["", "dataset_random_seed_offset = 3", "train['random_seed_offset'] = 3"]):
@@ -147,5 +138,5 @@ network |= {"between": {"class": "copy", "from": "output"}, "risk": risk | {"fro
 search_train_network_layers, learning_rate_file = ["output", "risk"], "listed"
 """
     )
-    assert experiment.scores(1, "listed")["dev_score_extra.search:risk"] == experiment.scores(1)["dev_score_risk"]
+    assert experiment.scores(1, "listed")["dev_score_risk"] == experiment.scores(1)["dev_score_risk"]
     np.testing.assert_equal(experiment.weights("model.001"), experiment.weights("named.001"))

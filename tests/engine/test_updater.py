@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 
 from returnn_tf.base import Config, UserError
-from returnn_tf.engine.updater import Updater
+from returnn_tf.engine.optim.updater import Updater
 from returnn_tf.tensor import LossValue, RunContext
 
 RATE = 0.1

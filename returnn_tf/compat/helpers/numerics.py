@@ -13,7 +13,7 @@ from returnn_tf.base import UserError
 from returnn_tf.compat.active import require_call
 from returnn_tf.compat.tf1 import randomness
 from returnn_tf.compat.tf1.initializers import Initializer, as_initializer, xavier_initializer
-from returnn_tf.layers.evaluation import HELPERS
+from returnn_tf.layers.basic.eval import HELPERS
 from returnn_tf.tensor.ops import activations
 
 __all__ = [

@@ -7,7 +7,7 @@ from typing import Any
 
 from returnn_tf import datasets
 from returnn_tf.datasets import Dataset, DatasetSeq, get_dataset_class
-from returnn_tf.datasets.option_values import dims_and_ranks as convert_data_dims
+from returnn_tf.datasets.core.options import dims_and_ranks as convert_data_dims
 
 __all__ = ["Dataset", "DatasetSeq", "convert_data_dims", "get_dataset_class", "init_dataset"]
 

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from returnn_tf.base import UserError
 from returnn_tf.datasets import Dataset, DatasetSeq
-from returnn_tf.datasets.static import StaticDataset
+from returnn_tf.datasets.sources.static import StaticDataset
 from returnn_tf.datasets.synthetic import (
     CopyTaskDataset,
     DummyDataset,

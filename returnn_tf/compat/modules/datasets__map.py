@@ -1,5 +1,5 @@
 """`returnn.datasets.map`."""
 
-from returnn_tf.datasets.map_style import FromListDataset, MapDatasetBase, MapDatasetWrapper
+from returnn_tf.datasets.sources.map_style import FromListDataset, MapDatasetBase, MapDatasetWrapper
 
 __all__ = ["FromListDataset", "MapDatasetBase", "MapDatasetWrapper"]

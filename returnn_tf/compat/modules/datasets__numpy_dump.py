@@ -1,5 +1,5 @@
 """`returnn.datasets.numpy_dump`."""
 
-from returnn_tf.datasets.numpy_dump import NumpyDumpDataset
+from returnn_tf.datasets.sources.numpy_dump import NumpyDumpDataset
 
 __all__ = ["NumpyDumpDataset"]

@@ -3,9 +3,19 @@
 from returnn_tf.datasets.vocabulary import (
     BytePairEncoding,
     CharacterTargets,
+    HuggingFaceTokenizer,
+    SamplingBytePairEncoding,
     SentencePieces,
     Utf8ByteTargets,
     Vocabulary,
 )
 
-__all__ = ["BytePairEncoding", "CharacterTargets", "SentencePieces", "Utf8ByteTargets", "Vocabulary"]
+__all__ = [
+    "BytePairEncoding",
+    "CharacterTargets",
+    "HuggingFaceTokenizer",
+    "SamplingBytePairEncoding",
+    "SentencePieces",
+    "Utf8ByteTargets",
+    "Vocabulary",
+]

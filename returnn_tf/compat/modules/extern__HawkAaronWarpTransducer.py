@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from returnn_tf import native_ops
+from returnn_tf.compat.helpers.excluding import noting_unalignable
+from returnn_tf.layers.alignment import path_losses
 
 __all__ = ["rnnt_loss"]
 
@@ -13,4 +14,4 @@ def rnnt_loss(
     acts: tf.Tensor, labels: tf.Tensor, input_lengths: tf.Tensor, label_lengths: tf.Tensor, blank_label: int = 0
 ) -> tf.Tensor:
     """The loss of each sequence. `acts` [batch, time, labels + 1, classes] are logits or log probabilities."""
-    return native_ops.rnnt_loss(acts, input_lengths, labels, label_lengths, blank_label)
+    return noting_unalignable(*path_losses.transducer(acts, input_lengths, labels, label_lengths, blank_label))

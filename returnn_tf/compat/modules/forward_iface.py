@@ -1,5 +1,5 @@
 """`returnn.forward_iface`."""
 
-from returnn_tf.engine.callbacks import ForwardCallbackIface
+from returnn_tf.engine.tasks.forward_callback import ForwardCallbackIface
 
 __all__ = ["ForwardCallbackIface"]

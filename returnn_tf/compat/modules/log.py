@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import io
-from types import SimpleNamespace
+import logging
+from collections.abc import Sequence
 
 import returnn_tf.base.log as ours
+from returnn_tf.base import Config
 
 __all__ = ["log"]
 
@@ -22,4 +24,32 @@ class _Stream(io.TextIOBase):
         return len(text)
 
 
-log = SimpleNamespace(**{f"v{verbosity}": _Stream(verbosity) for verbosity in range(1, 6)})
+class _Log:
+    """A stream for each verbosity. A program that imports this itself says by `initialize` where the lines go."""
+
+    def __init__(self) -> None:
+        self.v1, self.v2, self.v3, self.v4, self.v5 = map(_Stream, range(1, 6))
+
+    @property
+    def verbose(self) -> list[bool]:
+        """For each verbosity from 0 to 5, whether its lines are shown or kept anywhere."""
+        lowest = min((handler.level for handler in ours.log.handlers), default=logging.WARNING)
+        return [ours.level_of(verbosity) >= lowest for verbosity in range(6)]
+
+    def initialize(self, logs: Sequence[str] | None = None, verbosity: Sequence[int] | None = None) -> None:
+        self.init_by_config(Config({"log": logs, "log_verbosity": verbosity}))
+
+    def init_by_config(self, config: Config) -> None:
+        ours.log.setLevel(ours.STEP)
+        ours.log.propagate = False
+        ours.configure(config)
+
+    def print_warning(self, text: str) -> None:
+        ours.log.warning("%s", text)
+
+    def flush(self) -> None:
+        for handler in ours.log.handlers:
+            handler.flush()
+
+
+log = _Log()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from returnn_tf.base import Config
-from returnn_tf.compat.config import ShellConfig
+from returnn_tf.base.config import global_config
 from returnn_tf.engine.distributed.cluster import find_cluster
 
 __all__ = ["get_ctx"]
@@ -32,5 +32,5 @@ class _Workers:
 
 def get_ctx(config: Config | None = None) -> _Workers | None:
     """None unless the config sets `use_horovod`."""
-    config = config or ShellConfig.newest
-    return _Workers() if config and config.is_true("use_horovod") else None
+    config = config or global_config()
+    return _Workers() if config and config.settings.use_horovod else None

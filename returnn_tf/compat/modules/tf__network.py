@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from returnn_tf.base import UserError
+from returnn_tf.compat.objects.layer_base import LayerBase
 from returnn_tf.compat.objects.network import ExternDataView as ExternData
 from returnn_tf.compat.objects.network import TFNetwork
 
-__all__ = ["CannotHandleUndefinedSourcesException", "ExternData", "TFNetwork"]
+__all__ = ["CannotHandleUndefinedSourcesException", "ExternData", "LayerBase", "TFNetwork"]
 
 
 class CannotHandleUndefinedSourcesException(UserError):

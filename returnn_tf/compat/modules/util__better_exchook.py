@@ -1,6 +1,13 @@
 """`better_exchook`."""
 
-__all__ = ["install", "replace_traceback_format_tb", "setup_all"]
+import code
+import faulthandler
+from collections.abc import Mapping
+from typing import Any
+
+__all__ = ["debug_shell", "install", "replace_traceback_format_tb", "setup_all"]
+
+_STDERR = 2
 
 
 def install() -> None:
@@ -8,3 +15,14 @@ def install() -> None:
 
 
 replace_traceback_format_tb = setup_all = install
+
+
+def init_faulthandler(*_: object, **__: object) -> None:
+    """Show the stacks of all threads after a crash. The command has turned that on already."""
+    if not faulthandler.is_enabled():
+        faulthandler.enable(_STDERR)
+
+
+def debug_shell(user_ns: Mapping[str, Any], user_global_ns: Mapping[str, Any]) -> None:
+    """An interactive prompt with these variables. Ctrl-D goes on with the program."""
+    code.interact(local={**user_global_ns, **user_ns})

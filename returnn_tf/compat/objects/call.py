@@ -16,6 +16,7 @@ from returnn_tf.base import UserError
 from returnn_tf.compat.active import active
 from returnn_tf.compat.modules import tf__compat, tf__util__basic
 from returnn_tf.compat.objects.data import Data
+from returnn_tf.compat.objects.dims import LayerLengths
 from returnn_tf.compat.objects.layer_view import LayerView
 from returnn_tf.compat.objects.network import TFNetwork
 from returnn_tf.compat.tf1.variables import VariableScope, create_variable
@@ -23,7 +24,8 @@ from returnn_tf.compat.tf1.views import plain
 from returnn_tf.network import LayerContext
 from returnn_tf.network.callbacks import Call
 from returnn_tf.network.graph import Node, Ref
-from returnn_tf.tensor import Dim, DimKind, Template
+from returnn_tf.tensor import Dim, DimKind, Template, Tensor
+from returnn_tf.tensor.length_source import lengths_from
 
 
 class ShellCall(Call):
@@ -42,6 +44,7 @@ class ShellCall(Call):
 
     def __enter__(self) -> ShellCall:
         self._exit.callback(active.reset, active.set(self))
+        self._exit.enter_context(lengths_from(LayerLengths()))
         self._exit.enter_context(tf.variable_creator_scope(create_variable))
         return self
 
@@ -59,11 +62,15 @@ class ShellCall(Call):
 
     def layer(self, ref: Ref | None = None, **known: Any) -> Any:
         if ref is not None:
-            return LayerView.of(self, ref, lambda: self.get(ref))
+            return self.view(ref, lambda: self.get(ref))
         own = Ref(self.ctx.node)
         view = LayerView(self, own, (lambda: self.get(own)) if own in self.ctx.builder.values else None)
         vars(view).update({key: self.show(x) if isinstance(x, Template) else x for key, x in known.items()})
         return view
+
+    def view(self, ref: Ref, read: Callable[[], Tensor] | None) -> LayerView:
+        """Any layer, whose output `read` gives. That is None while the layer is being built."""
+        return LayerView.of(self, ref, read)
 
     def show(self, x: Template) -> Data:
         return Data.of(x, self.ctx.node.name)

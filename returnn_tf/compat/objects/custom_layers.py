@@ -11,13 +11,13 @@ from typing import Any
 import tensorflow as tf
 
 from returnn_tf.base import UserError
-from returnn_tf.compat.config import ShellConfig
+from returnn_tf.base.config import global_config
 from returnn_tf.compat.modules.util__basic import generic_import_module
 from returnn_tf.compat.objects import layer_base
 from returnn_tf.compat.objects.call import ShellCall
 from returnn_tf.compat.objects.data import Data
 from returnn_tf.compat.objects.layer_base import LayerBase
-from returnn_tf.layers.evaluation import as_described
+from returnn_tf.layers.basic.eval import as_described
 from returnn_tf.network import LayerContext, Mode
 from returnn_tf.network.callbacks import folded, unfolded
 from returnn_tf.network.declared import fitted
@@ -33,7 +33,7 @@ def register_layer_class(layer_class: type[LayerBase], name: str | None = None) 
     """Make `{"class": layer_class.layer_class}` mean this class, even if we have a layer of that name."""
     if not (isinstance(layer_class, type) and issubclass(layer_class, LayerBase) and layer_class.layer_class):
         raise UserError(f"expected a subclass of LayerBase with a 'layer_class', not {layer_class!r}.")
-    LAYERS.add_unlisted(name or layer_class.layer_class, _CustomSpec(layer_class))
+    LAYERS.add_for_config(name or layer_class.layer_class, _CustomSpec(layer_class))
 
 
 def auto_register_layer_classes(vars_values: Iterable[Any] | ModuleType | str) -> None:
@@ -68,7 +68,7 @@ class _CustomSpec(LayerSpec):
             return SimpleNamespace(name=name)
 
         given = {key: copy.copy(value) for key, value in options.items() if key != "class"}
-        network = SimpleNamespace(search_flag=mode.search, eval_flag=mode.losses, get_config=lambda: ShellConfig.newest)
+        network = SimpleNamespace(search_flag=mode.search, eval_flag=mode.losses, get_config=global_config)
         self._class.transform_config_dict(given, network=network, get_layer=get_layer)
         if "sources" not in given:
             raise UserError("the class's transform_config_dict does not call that of its base class.")

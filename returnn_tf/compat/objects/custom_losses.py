@@ -7,12 +7,14 @@ from typing import Any
 
 import tensorflow as tf
 
+from returnn_tf.base import UserError
 from returnn_tf.compat.helpers.numerics import OutputWithActivation
 from returnn_tf.compat.helpers.sequences import flatten_with_seq_len_mask
 from returnn_tf.compat.objects.call import ShellCall
 from returnn_tf.compat.objects.custom_layers import ANY_OPTIONS
 from returnn_tf.compat.objects.data import Data
 from returnn_tf.network import LayerContext, LossTerms
+from returnn_tf.network.exclusions import exclusions_behind
 from returnn_tf.network.spec import LOSSES, LossSpec
 from returnn_tf.tensor import Tensor
 
@@ -26,6 +28,7 @@ class Loss:
     class_name: Any = None
     recurrent = False
     need_target = True
+    _usual_norm_factor: tf.Tensor | None = None
 
     def __init_subclass__(cls) -> None:
         if vars(cls).get("class_name"):
@@ -51,10 +54,11 @@ class Loss:
         self.output_seq_lens, self.target_seq_lens = _lengths(output), _lengths(target)
         frames = self.output_flat if target is None else self.target_flat
         self.loss_norm_factor = 1 / tf.cast(tf.shape(frames)[0] if output.have_batch_axis() else 1, tf.float32)
+        self._usual_norm_factor = self.loss_norm_factor
         self._check_init()
 
     def get_value(self) -> tf.Tensor | None:
-        raise NotImplementedError(f"the loss {self.class_name!r} has no method get_value")
+        raise UserError(f"the loss {self.class_name!r} has no method get_value.")
 
     def get_error(self) -> tf.Tensor | None:
         """By default the number of frames whose best label is not the target's."""
@@ -91,16 +95,18 @@ def register_loss_class(cls: type[Loss], name: str | None = None) -> None:
             loss = cls(base_network=layer.network, **options)
             given = {"output_with_activation": layer.output_before_activation, "layer": layer}
             loss.init(output=layer.output, target=targets[0].output if targets else None, **given)
-            values = loss.get_value(), loss.get_error(), tf.round(1 / loss.get_normalization_factor())
-        score, error, count = (None if raw is None else Tensor(tf.reduce_sum(raw)) for raw in values)
-        return LossTerms(score, error, count=count)
+            values, factor = [loss.get_value(), loss.get_error()], loss.get_normalization_factor()
+        score, error = (None if raw is None else Tensor(tf.reduce_sum(raw)) for raw in values)
+        # The usual count is the network's too, which knows each sequence's part of it.
+        is_usual = factor is loss._usual_norm_factor and exclusions_behind(score, error)
+        return LossTerms(score, error, count=None if is_usual else Tensor(tf.reduce_sum(tf.round(1 / factor))))
 
     def extra_labels(options: Mapping[str, Any]) -> int:
         return cls.get_auto_output_layer_dim(1) - 1
 
     spec = LossSpec(compute, cls.recurrent, extra_labels)
     spec.options, spec.needs_target = ANY_OPTIONS, cls.need_target
-    LOSSES.add_unlisted(name or cls.class_name, spec)
+    LOSSES.add_for_config(name or cls.class_name, spec)
 
 
 def _lengths(x: Data | None) -> tf.Tensor | None:

@@ -1,18 +1,15 @@
-"""`DimensionTag`, and the methods that config code calls on any dim while a layer is being built.
-
-Importing this adds those methods to `Dim`. Outside a layer's call, the ones that rf uses behave as before.
-"""
+"""RETURNN's ways to make a dim, and the lengths that dims give to config code while a layer is being built."""
 
 from __future__ import annotations
 
 from typing import Any
 
-import returnn_tf.frontend  # noqa: F401 (sets `Dim.lengths`)
+import returnn_tf.frontend  # noqa: F401 (it keeps the lengths that a config declares outside its layers)
 from returnn_tf.compat.active import active, require_call
 from returnn_tf.compat.objects import lengths
 from returnn_tf.compat.objects.data import Data
 from returnn_tf.tensor import Dim, DimKind, batch_dim, current_run
-from returnn_tf.tensor.dim_api import DimApi
+from returnn_tf.tensor.length_source import LengthSource
 
 
 class _AnyDim(type):
@@ -64,76 +61,47 @@ def FeatureDim(description: str, dimension: int | None, **options: Any) -> Any:
     return DimensionTag(dimension, description, kind=DimKind.FEATURE, **options)
 
 
-class _LayerLengths:
-    """What `Dim.lengths` is asked for, answered from the run of the layer that is being built."""
+class LayerLengths(LengthSource):
+    """Answers from the run of the layer that is being built, with `Data` in the batch that config code sees."""
 
-    @staticmethod
-    def sizes(dim: Dim) -> Data:
+    def sizes(self, dim: Dim) -> Data:
         has_rows = batch_dim in current_run().sizes(lengths.rows_dim(dim)).dims
         return Data.of(lengths.lengths_of(lengths.rows_dim(dim), lengths.rows_dim() if has_rows else None), dim.name)
 
-    @staticmethod
-    def find(dim: Dim) -> Data | None:
-        return _LayerLengths.sizes(dim) if lengths.is_known(dim) else None
+    def find(self, dim: Dim) -> Data | None:
+        return self.sizes(dim) if lengths.is_known(dim) else None
 
-    @staticmethod
-    def declare(dim: Dim, sizes: Data) -> None:
+    def declare(self, dim: Dim, sizes: Data) -> None:
         if sizes.raw_tensor is not None:
             lengths.bind(dim, sizes.raw_tensor)
 
-    @staticmethod
-    def share(dim: Dim, twin: Dim) -> None:
+    def share(self, dim: Dim, other: Dim) -> None:
         if lengths.is_known(dim):
-            current_run().bind(twin, current_run().sizes(dim), current_run().width(dim))
+            current_run().bind(other, current_run().sizes(dim), current_run().width(dim))
 
-    @staticmethod
-    def width(dim: Dim) -> Data:
+    def width(self, dim: Dim) -> Data:
         return Data.from_tensor(current_run().width(lengths.rows_dim(dim)))
 
-    @staticmethod
-    def is_padded(dim: Dim) -> bool:
+    def is_padded(self, dim: Dim) -> bool:
         return not dim.is_batch and (not lengths.is_known(dim) or bool(current_run().sizes(dim).dims))
 
-    @staticmethod
-    def mask(dim: Dim) -> Data:
+    def mask(self, dim: Dim) -> Data:
         like = Data("mask", dims=[batch_dim, dim], dtype="bool")
         return like.with_values(like.get_sequence_mask_broadcast(1))
 
+    def raw_width(self, dim: Dim) -> Any:
+        return current_run().width(lengths.rows_dim(dim))
 
-class _EitherLengths:
-    def __init__(self, of_rf: Any) -> None:
-        self._of_rf = of_rf
+    def is_known(self, dim: Dim) -> bool:
+        return lengths.is_known(dim)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(_LayerLengths if active.get() else self._of_rf, name)
+    def tie(self, dim: Dim, other: Dim) -> bool:
+        if can_tie := self.is_known(dim) != self.is_known(other) and dim.size == other.size:
+            self.share(*sorted([dim, other], key=self.is_known, reverse=True))
+        return can_tie
 
+    def bind(self, dim: Dim, raw_sizes: Any) -> None:
+        lengths.bind(dim, raw_sizes)
 
-def _get_dim_value(dim: Dim) -> Any:
-    return current_run().width(lengths.rows_dim(dim)) if active.get() else DimApi.get_dim_value(dim)
-
-
-def _declare_same_as(dim: Dim, other: Dim) -> None:
-    """In a layer, the one of two dynamic dims that has no lengths yet gets those of the other."""
-    if active.get() and lengths.is_known(dim) != lengths.is_known(other) and dim.size == other.size:
-        _LayerLengths.share(*sorted([dim, other], key=lengths.is_known, reverse=True))
-    else:
-        DimApi.declare_same_as(dim, other)
-
-
-def _tag_of_lengths(sizes: Any) -> Dim | None:
-    return require_call("get_tag_from_size_tensor").dim_of_lengths.get(sizes.ref())
-
-
-_METHODS = {
-    "lengths": _EitherLengths(Dim.lengths),
-    "get_dim_value": _get_dim_value,
-    "declare_same_as": _declare_same_as,
-    "dyn_size": property(DimApi.dyn_size.fget, lengths.bind),  # type: ignore[attr-defined,arg-type]
-    "set_tag_on_size_tensor": lambda dim, x, batch=None, same_as_before=False: lengths.bind(dim, x),
-    "get_tag_from_size_tensor": staticmethod(_tag_of_lengths),
-    "get_same_base": lambda dim: dim,
-    "is_dim_known": lengths.is_known,
-    "short_repr": Dim.__repr__,
-}
-for _name, _method in _METHODS.items():
-    setattr(Dim, _name, _method)
+    def dim_of(self, raw_sizes: Any) -> Dim | None:
+        return require_call("get_tag_from_size_tensor").dim_of_lengths.get(raw_sizes.ref())

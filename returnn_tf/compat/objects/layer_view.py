@@ -18,6 +18,7 @@ from returnn_tf.compat.objects.network import TFNetwork
 from returnn_tf.network.callbacks import folded, folded_beam
 from returnn_tf.network.graph import Ref
 from returnn_tf.network.options import map_leaves
+from returnn_tf.network.sharing import params_of
 from returnn_tf.tensor import Tensor
 from returnn_tf.tensor.ops.activations import activation_function
 
@@ -38,7 +39,6 @@ class LayerView(LayerBase):
         self._read = read and functools.cache(read)
         self.name, self.layer_class = ref.node.name, ref.node.spec.name
         self.network = TFNetwork.holding(ref.node)
-        self.params = {}
 
     @staticmethod
     def of(call: ShellCall, ref: Ref, read: Callable[[], Tensor] | None) -> Any:
@@ -72,6 +72,11 @@ class LayerView(LayerBase):
     @functools.cached_property
     def sources(self) -> list[Any]:  # type: ignore[override]
         return [self._other(ref) for ref in self._ref.node.sources]
+
+    @functools.cached_property
+    def params(self) -> dict[str, tf.Tensor]:  # type: ignore[override]
+        node = self._ref.node
+        return params_of(self._call.ctx, node.origin.node if node.origin else node)
 
     @property
     def input_data(self) -> Data:

@@ -18,6 +18,7 @@ from returnn_tf.compat.objects.data import Data
 from returnn_tf.network import ExternData
 from returnn_tf.network.callbacks import folded
 from returnn_tf.network.graph import Node, Ref
+from returnn_tf.nn.pointwise import undo_fusions
 from returnn_tf.tensor import DimKind, Tensor, batch_dim, current_run, ops
 
 if TYPE_CHECKING:
@@ -194,16 +195,14 @@ class _Unread(Data):
 
 
 def _view(ref: Ref, read: Callable[[], Tensor] | None) -> LayerView:
-    from returnn_tf.compat.objects.layer_view import LayerView
-
-    return LayerView.of(require_call("reading a layer"), ref, read)
+    return require_call("reading a layer").view(ref, read)
 
 
 def _read(ref: Ref) -> Tensor:
     """Unlike a source, a layer that the code looks up is not repeated for the hypotheses of a search."""
     ctx = require_call("reading a layer").ctx
     ctx.builder.looked_up.add(ref)
-    x = ctx.builder.get(ref)
+    undo_fusions(x := ctx.builder.get(ref))  # The code may take a gradient for it.
     if ctx.step and (steps := [dim for dim in x.dims if dim.kind is DimKind.STEP]):
         x = ops.gather(x, steps[-1], Tensor(ctx.step.count))
     return folded(x, x.beam_dim)

@@ -7,22 +7,22 @@ from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.ops.control_flow_v2_func_graphs import WhileBodyFuncGraph, WhileCondFuncGraph
 
 from returnn_tf.compat.active import active, require_call
+from returnn_tf.tensor.tf_internals import enclosing_graphs, is_loop
 
 
 def next_seed(given: int | None = None) -> tf.Tensor:
     """A seed that differs between the iterations of the code's own loops too. Equal `given` seeds draw the same."""
     call = require_call("drawing random numbers")
     seed = call.ctx.random_seed() if given is None else call.ctx.run.random_seed(f"given seed {given}")
-    graph = tf.compat.v1.get_default_graph()
-    while graph is not call.graph and graph.building_function:
-        if isinstance(graph, WhileBodyFuncGraph | WhileCondFuncGraph):
+    for graph in enclosing_graphs():
+        if graph is call.graph:
+            break
+        if is_loop(graph):
             # Each loop, `tf.map_fn` and `tf.scan` included, has a hidden counter as its first argument.
             count = tf.cast(graph.get_operations()[0].outputs[0], tf.int64)
             seed = tf.stack([seed[0] * 1_000_003 + count, seed[1]])
-        graph = graph.outer_graph
     return seed
 
 

@@ -12,7 +12,9 @@ import tensorflow as tf
 
 from returnn_tf.base.log import log
 from returnn_tf.compat.active import active
+from returnn_tf.compat.helpers import excluding
 from returnn_tf.compat.tf1 import initializers, layers, randomness, variables
+from returnn_tf.nn.weights import refuse_if_packed
 
 
 class View(ModuleType):
@@ -71,6 +73,16 @@ def _where(condition: Any, x: Any = None, y: Any = None, name: str | None = None
     return tf.where(condition if is_along_last else condition[(..., *[None] * (x.shape.rank - 1))], x, y, name)
 
 
+def _checking_for_packed_weights(gradients: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(gradients)
+    def checked(ys: Any, xs: Any, *arguments: Any, **options: Any) -> Any:
+        for x in tf.nest.flatten(xs):
+            refuse_if_packed(x)
+        return gradients(ys, xs, *arguments, **options)
+
+    return checked
+
+
 @functools.cache
 def _warn_of_summaries() -> None:
     log.warning("the config's code calls tf.summary, but these summaries are not written.")
@@ -84,7 +96,10 @@ def _already_so() -> None:
     """Layers always run in a graph, and the switch would change TensorFlow for the engine too."""
 
 
-_REPLACED = {id(real): ours for real, ours in [*randomness.REPLACEMENTS, *variables.REPLACEMENTS]}
+_REPLACED = {
+    id(real): ours for real, ours in [*randomness.REPLACEMENTS, *variables.REPLACEMENTS, *excluding.REPLACEMENTS]
+}
+_REPLACED |= {id(real): _checking_for_packed_weights(real) for real in (tf.gradients, tf.compat.v1.gradients)}
 _SWITCHES = ("eager_execution", "v2_behavior", "control_flow_v2", "v2_tensorshape", "resource_variables")
 _EVERYWHERE = {f"summary.{kind}": _no_summary for kind in ("audio", "histogram", "image", "scalar", "text")}
 _OLD = {**_EVERYWHERE, **layers.NAMES, **{f"disable_{switch}": _already_so for switch in _SWITCHES}}

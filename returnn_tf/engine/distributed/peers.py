@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import socket
 import threading
 import time
 from collections.abc import Iterable, Iterator
@@ -14,32 +13,43 @@ import tensorflow as tf
 from returnn_tf.base import UserError
 from returnn_tf.base.log import log, log_stacks
 from returnn_tf.base.stalls import waiting_for
-from returnn_tf.engine.distributed.cluster import Cluster, host_and_port
+from returnn_tf.engine.distributed.cluster import Cluster
+from returnn_tf.engine.distributed.transport import Transport
 
 __all__ = ["Peers"]
 
 _GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"  # A live gRPC server answers it, however busy Python is.
 _LINK_ERRORS = tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError, tf.errors.InternalError
 _SECONDS_PER_ROUND = 1.0
+_HANDSHAKE_SECONDS = 3.0
 _LINGER_SECONDS = 3 * _SECONDS_PER_ROUND
 
 
 class Peers:
-    """A worker counts as lost if its port is closed, or has been silent for `timeout` seconds."""
+    """A worker counts as lost if it refuses connections, or has been silent for `timeout` seconds."""
 
-    def __init__(self, cluster: Cluster, timeout: float) -> None:
+    def __init__(self, cluster: Cluster, transport: Transport, timeout: float) -> None:
         self._cluster = cluster
+        self._transport = transport
         self._timeout = timeout
         self._others = [rank for rank in range(len(cluster.addresses)) if rank != cluster.rank]
 
     def await_all(self, seconds: float) -> None:
-        """Hold this worker's port open until each of the others has been seen on its own."""
-        deadline, missing = time.monotonic() + seconds, self._others
-        with self._listener(), waiting_for("the other workers to start"):
-            while missing := [rank for rank in missing if not self._is_open(rank)]:
+        """Return once each of the others has taken a connection."""
+        deadline, missing, has_warned = time.monotonic() + seconds, self._others, False
+        with waiting_for("the other workers to start"):
+            while failures := {rank: error for rank in missing if (error := self._connection_error(rank))}:
+                missing = list(failures)
                 if time.monotonic() > deadline:
+                    error = failures[missing[0]]
+                    message = f"{self._names(missing)} did not start within {seconds:.0f} s: {error.strerror or error}."
                     hint = "See its log, check TF_CONFIG and the firewall, or raise 'join_timeout' in tf_distribute."
-                    raise UserError(f"{self._names(missing)} did not start within {seconds:.0f} s.", hint)
+                    raise UserError(message, hint)
+                for rank, error in failures.items():
+                    # It may be left over from an earlier run, and about to end.
+                    if isinstance(error, PermissionError) and not has_warned:
+                        log.warning("%s does not belong to this job: %s.", self._cluster.name(rank), error)
+                        has_warned = True
                 time.sleep(0.2)
 
     @contextmanager
@@ -84,30 +94,18 @@ class Peers:
 
     def _ask(self, rank: int, answers: dict[int, bool]) -> None:
         try:
-            with socket.create_connection(host_and_port(self._cluster.addresses[rank]), self._timeout) as connection:
+            with self._transport.connect(rank, self._timeout) as connection:
                 connection.sendall(_GREETING)
                 answers[rank] = bool(connection.recv(1))
         except OSError:
             answers[rank] = False
 
-    def _is_open(self, rank: int) -> bool:
+    def _connection_error(self, rank: int) -> OSError | None:
         try:
-            socket.create_connection(host_and_port(self._cluster.addresses[rank]), _SECONDS_PER_ROUND).close()
-        except OSError:
-            return False
-        return True
-
-    def _listener(self) -> socket.socket:
-        host, port = host_and_port(self._cluster.addresses[self._cluster.rank])
-        # Others may know this machine by an address that its own name does not resolve to here.
-        host = host if host.startswith("127.") else ""
-        both = not host and socket.has_dualstack_ipv6()
-        family = socket.AF_INET6 if both else socket.AF_INET
-        try:
-            return socket.create_server((host, port), family=family, backlog=4096, dualstack_ipv6=both)
+            self._transport.connect(rank, _HANDSHAKE_SECONDS).close()
         except OSError as error:
-            hint = "Choose another in TF_CONFIG, or with 'port' in tf_distribute."
-            raise UserError(f"cannot listen on port {port}: {os.strerror(error.errno or 0)}.", hint) from error
+            return error
+        return None
 
     def _names(self, ranks: Iterable[int]) -> str:
         return " and ".join(map(self._cluster.name, ranks))

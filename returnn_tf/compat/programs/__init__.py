@@ -1,0 +1,1 @@
+"""For scripts that drive RETURNN themselves, in place of `rnn.py`."""

@@ -1,0 +1,1 @@
+"""Checkpoints: their files, loading parameters from them, resuming, and cleaning up."""

@@ -1,0 +1,1 @@
+"""From losses to new parameters: gradients, optimizers, loss scaling and learning rates."""

@@ -1,0 +1,1 @@
+"""What a run shows of itself: scores, progress, TensorBoard, profiles and summaries."""

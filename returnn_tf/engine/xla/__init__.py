@@ -1,0 +1,1 @@
+"""`jit_compile`: the training step with XLA."""
