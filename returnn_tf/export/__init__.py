@@ -1,1 +1,1 @@
-"""Trained models for other programs: SavedModels (docs/export.md) and graphs for RASR (docs/rasr.md)."""
+"""Trained models for other programs: SavedModels, ONNX files and graphs for RASR. See docs/internals/exports.md."""

@@ -1,5 +1,7 @@
 """The C++ decoder, which has no Python in its process, gets the model's own results from compiled graphs."""
 
+import collections
+import itertools
 import json
 import os
 import runpy
@@ -20,10 +22,13 @@ from returnn_tf.export.rasr import client
 TOOLS = Path(__file__).parents[2] / "tools"
 SEGMENTS = features(7, 1, 4, 7)
 
-pytestmark = pytest.mark.skipif(
-    sys.platform != "linux" or not shutil.which(os.environ.get("CXX", "c++").split()[0]),
-    reason="the decoder needs Linux and a C++ compiler",
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        sys.platform != "linux" or not shutil.which(os.environ.get("CXX", "c++").split()[0]),
+        reason="the decoder needs Linux and a C++ compiler",
+    ),
+]
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +68,17 @@ def test_acoustic_model(name, decode, tmp_path):
     trained.compile()
     as_windows_saves_it = "\ufeff" + as_text(SEGMENTS).replace("\n", "\r\n")
     assert_close([np.stack(block) for block in decode("acoustic", as_windows_saves_it)], wanted, 1e-5)
+
+
+def test_ctc_search_sums_all_alignments(decode, tmp_path):
+    trained, segments = Trained(tmp_path, ACOUSTIC_MODELS["blstm"]), features(8)
+    [probs], totals = trained.outputs(segments), collections.Counter()
+    for path in itertools.product(range(5), repeat=4):
+        totals[tuple(label for label, _ in itertools.groupby(path) if label != 2)] += probs[range(4), path].prod()
+    trained.save()
+    trained.compile()
+    [found] = decode("ctc", as_text(segments), "--blank=2", "--beam-size=400")
+    assert {tuple(map(int, line[1:])): np.exp(line[0]) for line in found} == pytest.approx(dict(totals), rel=1e-4)
 
 
 @pytest.mark.parametrize("name", LANGUAGE_MODELS)
@@ -123,7 +139,8 @@ def test_listed_libraries_and_bad_input(decode, tmp_path):
     trained.save()
     trained.compile()
     assert compile_native_op.main([f"--config={trained.path}", f"--output_file={tmp_path}/libraries"]) == 0
-    assert (tmp_path / "libraries").read_text() == f"{native_ops.library_path()}\n"
+    [listed] = (tmp_path / "libraries").read_text().split()
+    assert Path(listed).read_bytes() == Path(native_ops.library_path()).read_bytes()
     text = as_text(SEGMENTS)
     assert "--libraries" in decode("acoustic", text, "--libraries=", status=2)
     assert "line 2: expected a number, but got 'x'" in decode("acoustic", "1 2 3 4\n1 x 3 4", status=2)

@@ -1,6 +1,8 @@
 """compile_tf_graph.py and its kin: names, flags, files, and what they refuse."""
 
 import json
+import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,10 +12,15 @@ import pytest
 import tensorflow as tf
 from nets import Net, assert_close, sequences
 from rasr_models import ACOUSTIC_MODELS, DECODERS, LANGUAGE_MODELS, Trained, cheap_checks, features
+from tensorflow.python.framework.kernels import get_registered_kernels_for_op
 
 from returnn_tf import native_ops
+from returnn_tf.base import Config, UserError
 from returnn_tf.cli.tools import compile_native_op, compile_tf_graph
+from returnn_tf.engine.checkpoints.files import Checkpoint
+from returnn_tf.engine.stages import epoch_of_checkpoint
 from returnn_tf.export.rasr import client, networks
+from returnn_tf.export.rasr.compiling import model_to_compile
 
 DATA = "extern_data/placeholders/data/data"
 FEED_FORWARD = """
@@ -78,6 +85,22 @@ def test_decoder_has_upstreams_names(trained, capfd):
     assert "encoder/output_batch_major" in {node.name for node in meta.graph_def.node}
 
 
+@pytest.mark.parametrize(
+    ("config", "flags"),
+    [(LANGUAGE_MODELS["lstm"], []), (DECODERS["attention"], ["--rec_step_by_step=output"])],
+    ids=["lm", "decoder"],
+)
+def test_int8_graphs_pass_the_check_against_the_model_and_pack_outside_the_steps(trained, config, flags):
+    nodes = {
+        node.name: node
+        for node in read_meta(trained(config + "\nweights_dtype = 'int8'").compile(*flags)).graph_def.node
+    }
+    assert {node.attr["type"].i for node in nodes.values() if node.op == "ReturnnPackMatrix"} == {3}
+    products = [node for node in nodes.values() if node.op in ("ReturnnMatrixProduct", "ReturnnPackedLstm")]
+    in_steps = [node for node in products if not flags or node.name.startswith("network/score")]
+    assert {nodes[node.input[1].partition(":")[0]].op for node in in_steps} == {"ReadVariableOp"}
+
+
 def test_train_flag_losses_and_summaries(trained):
     model, [x] = trained(FEED_FORWARD), features(6)
     [wanted] = model.outputs([x])
@@ -115,7 +138,7 @@ def test_other_formats_and_epochs(trained, tmp_path):
     assert b"output/output_batch_major" in events.read_bytes()
 
 
-def test_two_choices_and_a_first_state_that_training_saves_elsewhere(trained, tmp_path):
+def test_two_choices_and_a_first_state_that_training_saves_elsewhere(trained, tmp_path, monkeypatch, capfd):
     """The search runs with nothing but TensorFlow, on a checkpoint in which the cell was outside the loop."""
     unit = {
         "embed": {"class": "linear", "from": "prev:output", "n_out": 3},
@@ -144,6 +167,15 @@ def test_two_choices_and_a_first_state_that_training_saves_elsewhere(trained, tm
     n_best = json.loads(done.stdout)["n_best"]
     assert [[label for _, label in each["labels"]] for each in n_best] == [labels for _, labels in wanted]
     assert_close([each["score"] for each in n_best], [score for score, _ in wanted])
+
+    description = json.loads((tmp_path / "graph.json").read_text())
+    description["search"]["not_expressed"] = ["custom_score_combine"]
+    (tmp_path / "graph.json").write_text(json.dumps(description))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", [str(tool), *flags])
+    with pytest.raises(SystemExit, match="2"):
+        runpy.run_path(str(tool), run_name="__main__")
+    assert "has custom_score_combine" in capfd.readouterr().err
 
 
 def test_a_graph_that_differs_from_the_model_is_not_written(tmp_path, monkeypatch, capfd):
@@ -205,6 +237,32 @@ def test_a_folder_for_tensorboard_that_cannot_be_made_leaves_no_other_output(tra
     assert not (tmp_path / "params").exists()
 
 
+def test_a_graph_replaces_no_other_file(trained, tmp_path, capfd):
+    (path := tmp_path / "graph.meta").write_text("precious")
+    words = [str(trained(FEED_FORWARD).path), f"--output_file={path}"]
+    assert compile_tf_graph.main(words) == 2
+    assert "--overwrite" in capfd.readouterr().err and path.read_text() == "precious"
+    assert compile_tf_graph.main([*words, "--overwrite"]) == 0
+    assert read_meta(str(path)).graph_def.node
+
+
+def test_without_num_epochs_the_network_is_still_the_last(tmp_path):
+    def get_network(epoch, **_):
+        return {"output": {"class": "linear", "from": "data", "n_out": epoch}}
+
+    def size(**settings):
+        config = Config({"extern_data": {"data": {"dim": 4}}, "get_network": get_network} | settings)
+        return model_to_compile(config).stage.layers["output"]["n_out"]
+
+    (tmp_path / "model.007.index").touch()
+    (tmp_path / "best.index").symlink_to("model.007.index")
+    assert [size(), size(num_epochs=3), size(model=tmp_path / "model"), size(load=tmp_path / "best")] == [5, 3, 7, 7]
+    with pytest.raises(UserError, match="--epoch"):
+        size(num_epochs=0)
+    config = Config({"get_network": get_network, "num_epochs": 9})
+    assert [epoch_of_checkpoint(config, Checkpoint(f"{tmp_path}/{name}")) for name in ("best", "mean")] == [7, 9]
+
+
 @pytest.mark.skipif(not native_ops.library_path(), reason="the op library is not built")
 def test_list_of_libraries(trained, tmp_path, capfd):
     def listed(*flags):
@@ -212,7 +270,35 @@ def test_list_of_libraries(trained, tmp_path, capfd):
         return (tmp_path / "list").read_text().splitlines()
 
     assert listed(f"--config={trained(FEED_FORWARD).path}") == []
-    assert listed("--native_op=NativeLstm2", "--blas_lib=libmkl.so") == [str(native_ops.library_path())]
+    for _ in range(2):  # as i6_core's job does, and again after an interruption
+        copies = [Path(line) for line in listed("--native_op=NativeLstm2", "--blas_lib=libmkl.so")]
+        assert [copy.name for copy in copies] == ["NativeLstm2.so", "GradOfNativeLstm2.so"]
+        assert all(copy.read_bytes() == native_ops.library_path().read_bytes() for copy in copies)
+        assert not any(copy.samefile(native_ops.library_path()) for copy in copies)
+        copies[0].rename(tmp_path / "moved.so")
     assert "--blas_lib has no effect" in capfd.readouterr().err
     assert compile_native_op.main(["--native_op=NativeLstm3"]) == 2
     assert "Did you mean 'NativeLstm2'" in capfd.readouterr().err
+
+
+@pytest.mark.skipif(not native_ops.library_path() or sys.platform != "linux", reason="needs the op library on Linux")
+def test_a_second_copy_of_the_library_registers_no_second_kernel(tmp_path):
+    assert native_ops.is_set_up()
+    tf.load_op_library(str(shutil.copy(native_ops.library_path(), tmp_path / "GradOfNativeLstm2.so")))
+    kernels = get_registered_kernels_for_op("ReturnnEditDistance").kernel
+    assert [kernel.device_type for kernel in kernels].count("CPU") == 1
+
+
+def test_the_config_reads_log_probabilities(trained, tmp_path):
+    text = ACOUSTIC_MODELS["blstm"].replace('"loss": "ce", "target": "frames"', '"loss": "ctc", "target": "classes"')
+    config = Path(trained(text).compile() + ".config").read_text()
+    for line in ("output-map.info-0.tensor-name = rasr/log_probs", "blank-label-index = 5", "negate-input = true"):
+        assert line in config.splitlines()
+    assert (tmp_path / "graph.meta.labels.txt").read_text().split() == [*"01234", "<blank>"]
+
+
+@pytest.mark.parametrize("name", ["transformer", "rf transformer"])
+def test_the_config_maps_only_the_inputs_that_a_language_model_has(name, trained):
+    config = Path(trained(LANGUAGE_MODELS[name]).compile() + ".config").read_text()
+    assert "state-manager.type = transformer" in config
+    assert ("state-lengths" in config) == (name == "transformer")

@@ -3,7 +3,8 @@ import runpy
 import numpy as np
 import pytest
 
-from returnn_tf.export.verification import Mismatch, largest_difference, run_fresh
+from returnn_tf.export import verification
+from returnn_tf.export.verification import Draft, Mismatch, Trial, largest_difference, run_fresh, verify
 
 
 def test_largest_difference():
@@ -24,3 +25,21 @@ def test_a_fresh_process_must_succeed_without_this_package(tmp_path):
         run_fresh(names["divide"], 1, 0)
     with pytest.raises(Mismatch, match="imported returnn_tf"):
         run_fresh(names["cheat"])
+
+
+def test_other_labels_pass_only_as_a_tie_among_batches_that_agree(monkeypatch, caplog):
+    monkeypatch.setattr(verification, "run_fresh", lambda function, *arguments: function(*arguments))
+
+    def verified(exported, before_saving):
+        """The model gives the label 0 for each of three batches."""
+        trials = [
+            Trial("search", "call", {}, {"labels": np.int32(0)}, before_saving=lambda x=x: {"labels": np.int32(x)})
+            for x in before_saving
+        ]
+        return verify(Draft(lambda files, calls: [{"labels": np.int32(x)} for x in exported], {}, trials))
+
+    assert verified([0, 1, 0], [0, 1, 0]) == 0
+    assert "in 1 of 3 batches" in caplog.text
+    for labels in [([1, 1, 1], [1, 1, 1]), ([0, 1, 0], [0, 0, 0])]:
+        with pytest.raises(Mismatch):
+            verified(*labels)

@@ -8,17 +8,19 @@ from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
+import tree
 
 from returnn_tf import native_ops
-from returnn_tf.base import UserError
-from returnn_tf.engine.model import Model, run_context, trace
-from returnn_tf.engine.networks import AnyGraph
-from returnn_tf.export.portability import exportable_ops
-from returnn_tf.export.rasr.names import echo_inputs, placeholders, templates_of
+from returnn_tf.base.errors import UserError
+from returnn_tf.engine.inference_target import inference_target
+from returnn_tf.engine.model import ModelRuntime, run_context, trace
+from returnn_tf.export.portability import ops_watched
+from returnn_tf.export.rasr.names import echo_inputs, placeholders
 from returnn_tf.export.rasr.networks import add_network
 from returnn_tf.export.rasr.options import GraphOptions
 from returnn_tf.export.rasr.steps import add_decoder
 from returnn_tf.export.rasr.variables import GraphStore, Rewiring, assignments
+from returnn_tf.export.stepping.building import templates_of
 from returnn_tf.export.stepping.cutting import crossings, needed_by, reached_from
 from returnn_tf.network import Graph, Mode, ShapeStore
 
@@ -35,6 +37,7 @@ class BuiltGraph:
     params: dict[str, str]
     description: dict[str, Any] | None
     libraries: list[str]
+    outputs: list[tf.Tensor]
 
     @property
     def state_vars(self) -> list[str]:
@@ -47,22 +50,23 @@ class BuiltGraph:
         return sorted([*self.params.values(), *([] if self.description else self.state_vars)])
 
 
-def build_graph(model: Model, options: GraphOptions, *, has_saver: bool = True) -> BuiltGraph:
+def build_graph(model: ModelRuntime, options: GraphOptions, *, has_saver: bool = True) -> BuiltGraph:
     """With `has_saver`, the graph may count on its own saver to bring in the parameters."""
     network, rewiring, description = options.resolve(model), Rewiring(), None
     store = GraphStore(_names_in_training(model, network))
     packs = has_saver and options.for_cpu and options.train is False and not options.decoder and _keeps_state(network)
-    with tf.Graph().as_default() as graph, exportable_ops(native=True):
+    target = inference_target(model.config, ops="rasr", device="cpu" if options.for_cpu else "gpu")
+    target = dataclasses.replace(target, keeps_packed_weights=target.keeps_packed_weights or packs)
+    with tf.Graph().as_default() as graph, ops_watched(target):
         batch = placeholders(templates_of(network))
         step = tf.compat.v1.train.create_global_step()
 
         def run(train: bool) -> Any:
-            context = run_context(model.config, network, store, train=train, step=step.value())
-            context.for_gpu, context.packs_weights = not options.for_cpu, packs
-            return context
+            return run_context(model.config, network, store, train=train, step=step.value(), target=target)
 
+        results: list[tf.Tensor] = []
         if options.decoder:
-            description = add_decoder(network, batch, run(False), store, options, rewiring)
+            description = add_decoder(network, batch, lambda: run(False), options)
         else:
             results = add_network(network, batch, run, store, options)
         echo_inputs(network, batch)
@@ -77,24 +81,26 @@ def build_graph(model: Model, options: GraphOptions, *, has_saver: bool = True) 
     if description:
         restore = {"op": meta.saver_def.restore_op_name, "filename": meta.saver_def.filename_tensor_name}
         description |= {"restore": restore, "required_libraries": libraries}
-    return BuiltGraph(meta, {name: param.op.name for name, param in store.params.items()}, description, libraries)
+    return BuiltGraph(
+        meta, {name: param.op.name for name, param in store.params.items()}, description, libraries, results
+    )
 
 
-def _layers(network: AnyGraph) -> list[Mapping[str, Any]]:
-    return [node.options for node in network.nodes] if isinstance(network, Graph) else []
+def _layers(network: Graph) -> list[Mapping[str, Any]]:
+    return [node.options for node in network.nodes]
 
 
-def _keeps_state(network: AnyGraph) -> bool:
+def _keeps_state(network: Graph) -> bool:
     """Such a model gets a few frames in each call, so that it pays to keep its weights packed."""
     return any("keep_over_epoch" in str(options.get("initial_state")) for options in _layers(network))
 
 
-def _names_in_training(model: Model, network: AnyGraph) -> list[str]:
+def _names_in_training(model: ModelRuntime, network: Graph) -> list[str]:
     """A learned first state has another name in a loop than outside, and training may have moved its cell out."""
-    if not any("var" in tf.nest.flatten(options.get("initial_state")) for options in _layers(network)):
+    if not any("var" in tree.flatten(options.get("initial_state")) for options in _layers(network)):
         return []
     store = ShapeStore()
-    with contextlib.suppress(UserError):  # A config may be for recognition only.
+    with contextlib.suppress(UserError):  # A config for recognition only may fail in any way in training.
         trace(model.config, model.resolve(Mode(), train=True), store, lambda run, built: (), train=True)
     return list(store.shapes)
 

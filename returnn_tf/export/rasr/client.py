@@ -31,7 +31,7 @@ _IMPOSSIBLE = -5e29
 
 def read_proto(path: str, proto: Any) -> Any:
     """Fill `proto` from a file, which is text if its name ends in "txt"."""
-    if path.endswith("txt"):
+    if path.lower().endswith("txt"):
         return text_format.Parse(Path(path).read_text("utf-8-sig"), proto)
     proto.ParseFromString(Path(path).read_bytes())
     return proto
@@ -166,8 +166,8 @@ class Search:
         return sorted(zip(scores, labels, strict=True), key=lambda pair: -pair[0])
 
 
-def main(words: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="search_compiled_graph.py", description=__doc__)
+def main(words: Sequence[str] | None = None, prog: str | None = None) -> int:
+    parser = argparse.ArgumentParser(prog=prog, description=__doc__)
     parser.add_argument("--graph", required=True, help="the .meta or .metatxt file")
     parser.add_argument("--checkpoint", required=True, help="its prefix, such as checkpoints/model.016")
     parser.add_argument("--json", required=True, help="the file of --rec_step_by_step_output_file")
@@ -176,6 +176,7 @@ def main(words: Sequence[str] | None = None) -> int:
     parser.add_argument("--beam_size", type=_positive, help="default: the model's")
     parser.add_argument("--max_steps", type=_positive, help="default: the model's")
     parser.add_argument("--max_batch_size", type=_positive, default=64, help="hypotheses in one call")
+    parser.add_argument("--plain", action="store_true", help="do without options that only the model's search follows")
     parser.add_argument("--libraries", nargs="*", help="op libraries (default: those that the JSON file lists)")
     try:
         _search_files(parser.parse_args(words))
@@ -198,8 +199,8 @@ def _search_files(arguments: argparse.Namespace) -> None:
     files = [_read(path, "an .npz or .npy file of numbers", _read_arrays) for path in arguments.input]
     if len(files) != len(keys) or any(file.keys() != files[0].keys() for file in files):
         raise ValueError(f"--input needs a file for each of {keys}, all with the same sequences.")
-    if lost := description["search"]["not_expressed"]:
-        print(f"warning: this search does without {', '.join(lost)}.", file=sys.stderr)
+    if (lost := description["search"]["not_expressed"]) and not arguments.plain:
+        raise ValueError(f"the model's search has {', '.join(lost)}, and this one has not. --plain searches without.")
     meta = _read(arguments.graph, "a meta graph", _read_meta)
     if not os.path.exists(f"{arguments.checkpoint}.index"):
         raise ValueError(f"there is no checkpoint {arguments.checkpoint!r}: the file with '.index' added is missing.")

@@ -6,18 +6,13 @@ from collections.abc import Mapping
 
 import tensorflow as tf
 
-from returnn_tf.engine.networks import AnyGraph
 from returnn_tf.export.rasr.variables import node_name
 from returnn_tf.network import Graph, Network
 from returnn_tf.network.graph import PASS_THROUGH, Node
 from returnn_tf.network.options import as_list
 from returnn_tf.tensor import Dim, Template, Tensor, batch_dim, feed_spec, lengths_key, ops
 
-__all__ = ["batch_major", "echo_inputs", "input_names", "named_outputs", "placeholders", "templates_of"]
-
-
-def templates_of(graph: AnyGraph) -> dict[str, Template]:
-    return {key: graph.extern_data[key] for key in [*graph.extern_data, "seq_tag", "seq_idx"]}
+__all__ = ["batch_major", "echo_inputs", "input_names", "named_outputs", "placeholders"]
 
 
 def input_names(templates: Mapping[str, Template]) -> dict[str, str]:
@@ -35,13 +30,11 @@ def placeholders(templates: Mapping[str, Template]) -> dict[str, tf.Tensor]:
     return {key: tf.compat.v1.placeholder(x.dtype, x.shape, names[key]) for key, x in feed_spec(templates).items()}
 
 
-def named_outputs(graph: AnyGraph, network: Network) -> dict[str, tuple[str, Tensor]]:
-    """By their scopes in the graph, with their names: a dict's sequences outside loops, or an rf model's outputs."""
-    if isinstance(graph, Graph):
-        nodes = [node for node in graph.order if node.spec is not PASS_THROUGH and node.path in network.layers]
-        names = {_scope(node): node.path for node in nodes if network[node.path].time_dim}
-    else:
-        names = {node_name(name): name for name in graph.outputs.data}
+def named_outputs(graph: Graph, network: Network) -> dict[str, tuple[str, Tensor]]:
+    """By their scopes in the graph, with their names: the named sequences outside loops, or the marked outputs."""
+    nodes = [node for node in graph.named_nodes if node.spec is not PASS_THROUGH and node.path in network.layers]
+    names = {_scope(node): node.path for node in nodes if network[node.path].time_dim}
+    names |= {node_name(name): name for name in graph.marked_outputs}
     return {scope: (name, network[name]) for scope, name in names.items() if batch_dim in network[name].dims}
 
 
@@ -52,14 +45,13 @@ def _scope(node: Node) -> str:
     return node_name(node.path if is_moved else node.param_scope) + "/rec" * has_cell
 
 
-def echo_inputs(graph: AnyGraph, batch: Mapping[str, tf.Tensor]) -> None:
+def echo_inputs(graph: Graph, batch: Mapping[str, tf.Tensor]) -> None:
     """Upstream has a layer, and so an output, for each sequence that a dict reads or has as a target."""
-    if isinstance(graph, Graph):
-        targets = {target for node in graph.nodes for target in as_list(node.common.target) if target in batch}
-        for key in sorted({*graph.data_keys, *targets}):
-            scope = "data" if key == graph.extern_data.default_input else f"data__{node_name(key)}"
-            if graph.extern_data[key].time_dim:
-                tf.identity(batch[key], f"{scope}/output_batch_major")
+    targets = {target for node in graph.nodes for target in as_list(node.common.target) if target in batch}
+    for key in sorted({*graph.data_keys, *targets}) if graph.named_nodes else ():
+        scope = "data" if key == graph.extern_data.default_input else f"data__{node_name(key)}"
+        if graph.extern_data[key].time_dim:
+            tf.identity(batch[key], f"{scope}/output_batch_major")
 
 
 def batch_major(x: Tensor, like: Template | None = None) -> tf.Tensor:

@@ -6,14 +6,11 @@ from collections.abc import Callable, Mapping
 
 import tensorflow as tf
 
-from returnn_tf.engine.networks import AnyGraph
-from returnn_tf.export.rasr.module_state import keep_in_variables
 from returnn_tf.export.rasr.names import batch_major, named_outputs
 from returnn_tf.export.rasr.options import GraphOptions
 from returnn_tf.export.rasr.variables import GraphStore, node_name
-from returnn_tf.export.stepping.building import bound_inputs
-from returnn_tf.frontend.modules.carrying import state_kept_by
-from returnn_tf.network import Graph, Network, build
+from returnn_tf.export.stepping import LanguageModelStepper
+from returnn_tf.network import Graph, Network
 from returnn_tf.tensor import RunContext, batch_dim
 
 __all__ = ["TRAIN_FLAG", "add_network", "results_of"]
@@ -24,36 +21,44 @@ Named = dict[str, tf.Tensor]
 
 
 def add_network(
-    network: AnyGraph,
+    network: Graph,
     batch: Mapping[str, tf.Tensor],
     run: Callable[[bool], RunContext],
     store: GraphStore,
     options: GraphOptions,
 ) -> list[tf.Tensor]:
-    """Fill the default graph, in the run contexts that `run(train)` makes. Returns all that a caller can compute."""
+    """Fill the default graph, in the run contexts that `run(train)` makes. Returns all that a caller can compute.
+
+    The graph is one step of a `LanguageModelStepper`, with a variable for each entry of the state, if there is any.
+    """
     updates: list[tf.Operation] = []
 
     def built(inputs: Mapping[str, tf.Tensor], train: bool) -> Named:
-        with tf.name_scope("network"), run(train) as context, state_kept_by(keep_in_variables):
-            layers = (
-                build(network, bound_inputs(network, inputs)) if isinstance(network, Graph) else network.build(inputs)
-            )
+        def outputs(context: RunContext, layers: Network) -> Named:
             updates.extend(variable.assign(x, read_value=False) for variable, x in context.updates if train)
             return results_of(network, context, layers, options.losses)
+
+        def read(name: str) -> tf.Tensor:
+            return store.state(name, stepper.state_spec[name].shape.as_list()[1:], per_epoch=False).value()
+
+        stepper = LanguageModelStepper(network, lambda: run(train), outputs)
+        with tf.name_scope("network"):
+            results, changes = stepper.step_from(read, inputs)
+            updates.extend(store.states[name].assign(x, read_value=False) for name, x in changes.items())
+        return results
 
     results = _by_flag(batch, built) if options.train is None else built(batch, options.train)
     results = {name: tf.identity(x, name) for name, x in results.items()}
     for name, x in results.items():
         if name.startswith("objective/") and options.summaries_name:
             tf.compat.v1.summary.scalar(name, x)
-    updates += store.state_updates()
     tf.group(updates, name="post_control_dependencies")
     tf.compat.v1.get_collection_ref("update_ops").extend(updates)
     tf.compat.v1.get_collection_ref("_RETURNN_state_vars").extend(store.states.values())
     return [*results.values(), *(update.inputs[1] for update in updates)]
 
 
-def results_of(network: AnyGraph, run: RunContext, layers: Network, with_losses: bool) -> Named:
+def results_of(network: Graph, run: RunContext, layers: Network, with_losses: bool) -> Named:
     """The tensors that get names."""
     results = {}
     for scope, (name, x) in named_outputs(network, layers).items():

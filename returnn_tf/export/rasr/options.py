@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 
 from returnn_tf.base import UserError
-from returnn_tf.engine.model import Model
-from returnn_tf.engine.networks import AnyGraph
+from returnn_tf.engine.model import ModelRuntime
+from returnn_tf.engine.networks import default_outputs
 from returnn_tf.export.stepping.units import independent_of
 from returnn_tf.network import SEARCH, Graph, Mode
 
@@ -15,7 +15,7 @@ __all__ = ["GraphOptions"]
 
 @dataclasses.dataclass(frozen=True)
 class GraphOptions:
-    """The flags of compile_tf_graph.py, which docs/rasr.md lists. A `train` of None is decided by a placeholder."""
+    """The flags of compile_tf_graph.py (docs/guide/rasr.md). A `train` of None is decided by a placeholder."""
 
     epoch: int | None = None
     train: bool | None = False
@@ -33,26 +33,22 @@ class GraphOptions:
         if self.update_i and not self.decoder:
             raise UserError("--update_i_in_graph needs --rec_step_by_step.")
 
-    def resolve(self, model: Model) -> AnyGraph:
+    def resolve(self, model: ModelRuntime) -> Graph:
         """All layers that are outputs or have a loss. With a decoder, that and its side outputs."""
         if self.decoder:
             return model.resolve(SEARCH, [self.decoder, *self.side_outputs(model)])
         mode = Mode(losses=self.losses, search=self.search)
-        is_rf = model.config.typed_value("get_model") or model.config.is_true("compiled_from_rf")
-        if not is_rf or self.losses:
-            return model.resolve(mode)
-        return model.resolve(mode, ["output"] if model.config.is_true("compiled_from_rf") else [])
+        return model.resolve(mode, None if self.losses else default_outputs(model.config))
 
-    def side_outputs(self, model: Model) -> list[str]:
-        """Of a dict: outputs, such as a CTC layer, that need neither the decoder nor any data that it does not."""
+    def side_outputs(self, model: ModelRuntime) -> list[str]:
+        """Named layers, such as a CTC layer, that need neither the decoder nor any data that it does not."""
         decoder = model.resolve(SEARCH, [str(self.decoder)])
-        if not isinstance(decoder, Graph):
+        if self.decoder not in decoder.refs:
             return []
         try:
             whole = model.resolve(SEARCH)
         except UserError:  # in layers that the decoder does not need
             return []
-        assert isinstance(whole, Graph)
         unread = {f"data:{key}" for key in whole.data_keys if key not in decoder.data_keys}
         free = independent_of([node for node in whole.order if node.path in {self.decoder, *unread}], whole.order)
         return [name for name, ref in whole.refs.items() if ref.node in free]

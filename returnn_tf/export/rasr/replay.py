@@ -15,6 +15,7 @@ __all__ = ["replay"]
 Arrays = dict[str, np.ndarray]
 
 _STATE = "_RETURNN_state_vars"
+_END_FLAG = "IO/end_flag:0"
 _HYPOTHESES_AT_ONCE = 3
 
 
@@ -73,12 +74,14 @@ def _left_padded(state: np.ndarray, shape: list[int | None], lengths: np.ndarray
     return np.moveaxis(_padded(rows)[:, ::-1], 1, axis)
 
 
-def step_by_step(graph: Any, feeds: Arrays, labels: Sequence[np.ndarray]) -> Arrays:
-    """The scores [batch, beam, steps, classes] of each choice, along the `labels` [batch, beam, steps] of each."""
+def forced(graph: Any, feeds: Arrays, labels: np.ndarray) -> Arrays:
+    """Encode, and step along the `labels` [choices, batch, beam, steps], with a few hypotheses in each call."""
     collections, (batch, beam, steps) = graph.collections, labels[0].shape
     graph.run(collections["encode_ops"], feeds)
     first = graph.read(collections[_STATE])
     found: Arrays = {}
+    if _END_FLAG in first:
+        found["end_flag"] = np.zeros([batch, beam, steps], bool)
     parts = [range(start, min(start + _HYPOTHESES_AT_ONCE, beam)) for start in range(0, beam, _HYPOTHESES_AT_ONCE)]
     states = {part: {name: np.repeat(x, len(part), 0) for name, x in first.items()} for part in parts}
     choices = list(
@@ -88,10 +91,13 @@ def step_by_step(graph: Any, feeds: Arrays, labels: Sequence[np.ndarray]) -> Arr
         for part in parts:
             graph.write(states[part] | {choices[-1][1]: labels[-1][:, part, step - 1].ravel()})
             graph.run(collections["update_ops"])
-            for (op, labels_var, scores_var), chosen in zip(choices, labels, strict=True):
+            if _END_FLAG in first:
+                found["end_flag"][:, part, step] = graph.read([_END_FLAG])[_END_FLAG].reshape(batch, -1)
+            for index, (op, labels_var, scores_var) in enumerate(choices):
                 graph.run(op)
                 scores = graph.read([scores_var])[scores_var].reshape(batch, len(part), -1)
-                found.setdefault(scores_var, np.zeros([batch, beam, steps, scores.shape[-1]]))[:, part, step] = scores
-                graph.write({labels_var: chosen[:, part, step].ravel()})
+                shape = [batch, beam, steps, scores.shape[-1]]
+                found.setdefault(f"log_probs_{index}", np.zeros(shape))[:, part, step] = scores
+                graph.write({labels_var: labels[index][:, part, step].ravel()})
             states[part] = graph.read(collections[_STATE])
     return found

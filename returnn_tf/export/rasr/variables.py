@@ -9,11 +9,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.ops.resource_variable_ops import ResourceVariable
+import tree
 
-from returnn_tf.export.stepping.cutting import Crossing
+from returnn_tf.export.stepping.cutting import Crossing, reads_parameter
 from returnn_tf.network.params import other_names
-from returnn_tf.tensor.run import Initializer
+from returnn_tf.tensor.run import Initializer, dtype_of
+from returnn_tf.tensor.tf_internals import ResourceVariable
 
 __all__ = ["GraphStore", "Rewiring", "assignments", "node_name", "writable"]
 
@@ -61,18 +62,15 @@ class GraphStore:
         name = next((other for other in other_names(name) if other in self._saved_names), name)
         if name not in self.params:
             with _at_top_level():
-                self.params[name] = ResourceVariable(lambda: tf.zeros(shape), trainable, name=node_name(name))
+                self.params[name] = ResourceVariable(
+                    lambda: tf.zeros(shape, dtype_of(initializer)), trainable, name=node_name(name)
+                )
         return self.params[name]
 
     def state(self, name: str, size: int | Sequence[int | None], per_epoch: bool) -> tf.Variable:
         if name not in self.states:
-            self.states[name] = writable(name, tf.TensorSpec([None, *tf.nest.flatten(size)]))
+            self.states[name] = writable(name, tf.TensorSpec([None, *tree.flatten(size)]))
         return self.states[name]
-
-    def state_updates(self) -> list[tf.Operation]:
-        """The ops by which layers store their new state."""
-        uses = ((op, state) for state in self.states.values() for op in state.handle.consumers())
-        return [op for op, state in uses if op.type == "AssignVariableOp" and op is not state.initializer]
 
 
 @dataclasses.dataclass
@@ -86,8 +84,7 @@ class Rewiring:
         """Let each of `crossings` read a new variable. Returns the values that those must be given beforehand."""
         readers: dict[Any, list[Crossing]] = {}
         for op, index in crossings:
-            # A parameter needs no second variable.
-            if op.inputs[index].op.type not in ("VarHandleOp", "ReadVariableOp"):
+            if not reads_parameter(op.inputs[index]):
                 readers.setdefault(op.inputs[index].ref(), []).append((op, index))
         values = []
         for number, (key, places) in enumerate(readers.items()):

@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 from collections.abc import Mapping
 
 import numpy as np
 import tensorflow as tf
 
-from returnn_tf.datasets.vocabulary import BytePairEncoding, CharacterTargets, Utf8ByteTargets, Vocabulary
+from returnn_tf.base.log import log
+from returnn_tf.base.text import SPACES
+from returnn_tf.datasets.vocabulary import (
+    BytePairEncoding,
+    CharacterTargets,
+    SentencePieces,
+    Utf8ByteTargets,
+    Vocabulary,
+)
+from returnn_tf.datasets.vocabulary.joining import CONTINUATION
+from returnn_tf.engine.vocabularies import BLANK, as_text, is_merged
 from returnn_tf.export.saved_model.bpe import Subwords, lookup_table
-from returnn_tf.export.saved_model.network import output_key
-from returnn_tf.export.saved_model.signature import Signature, Tensors
+from returnn_tf.export.saved_model.sentence_pieces import PieceTokenizer
+from returnn_tf.export.signatures.network import output_key
+from returnn_tf.export.signatures.signature import Signature, Tensors
 from returnn_tf.export.verification import Arrays
 from returnn_tf.tensor import lengths_key
 
-__all__ = ["Tokenizer", "spelt", "with_text"]
-
-_WHITESPACE = r"[\t-\r\x1c-\x1f\x85\p{Z}]"  # that of Python's `str.split`
-_CONTINUATION = "@@( |$)"
+__all__ = ["Tokenizer", "spelt", "spelt_words", "text_signatures", "with_text"]
 
 
 class Tokenizer(tf.Module):
@@ -32,14 +39,19 @@ class Tokenizer(tf.Module):
         unknown = vocabulary.unknown_label_id
         self._ids = lookup_table(vocabulary.ids, -1 if unknown is None else unknown)
         self._subwords = Subwords(vocabulary) if isinstance(vocabulary, BytePairEncoding) else None
+        self._pieces = PieceTokenizer(vocabulary) if isinstance(vocabulary, SentencePieces) else None
 
     @staticmethod
     def fits(vocabulary: Vocabulary) -> bool:
-        """SentencePiece has no stock op, and a subclass in a config is Python."""
+        """A subclass in a config is Python."""
+        if type(vocabulary) is SentencePieces:
+            return not vocabulary.is_random and PieceTokenizer.fits(vocabulary)
         is_known = type(vocabulary) in (Vocabulary, BytePairEncoding, CharacterTargets, Utf8ByteTargets)
         return is_known and not vocabulary.labels_have_spaces
 
     def __call__(self, texts: tf.Tensor) -> tf.RaggedTensor:
+        if self._pieces:
+            return self._pieces(texts)
         if self._kind is Utf8ByteTargets:
             pieces = tf.strings.bytes_split(texts)
             ids = tf.cast(tf.io.decode_raw(tf.strings.reduce_join(pieces.values), tf.uint8), tf.int32)
@@ -56,7 +68,7 @@ class Tokenizer(tf.Module):
     def _split(self, texts: tf.Tensor) -> tf.RaggedTensor:
         if self._kind is CharacterTargets:
             return tf.strings.unicode_split(texts, "UTF-8")
-        words = tf.strings.split(tf.strings.regex_replace(texts, _WHITESPACE, " "))
+        words = tf.strings.split(texts)  # at the same spaces as `split_words`
         return self._subwords(words) if self._subwords else words
 
 
@@ -73,8 +85,58 @@ def spelt(vocabulary: Vocabulary, ids: tf.Tensor, lengths: tf.Tensor | None) -> 
     return tf.strings.unicode_transcode(texts, "UTF-8", "UTF-8") if is_bytes else texts
 
 
-def with_text(signature: Signature, readers: Mapping[str, tuple[Vocabulary, Tokenizer]], merge_bpe: bool) -> Signature:
-    """`signature` with a string for each data key in `readers`, and with the text of each output of labels."""
+def spelt_words(vocabulary: Vocabulary, ids: tf.Tensor, lengths: tf.Tensor | None) -> tf.Tensor:
+    """Like `spelt`, for `vocabulary.get_seq_words`."""
+    if not vocabulary.piece_spellings:
+        return tf.strings.regex_replace(spelt(vocabulary, ids, lengths), CONTINUATION, "")
+    texts = tf.gather(np.array(vocabulary.piece_spellings, object), tf.cast(ids, tf.int32))
+    if lengths is not None:
+        texts = tf.where(tf.sequence_mask(lengths, tf.shape(ids)[-1]), texts, "")
+        texts = tf.strings.reduce_join(tf.reverse(texts, [-1]) if vocabulary.is_reversed else texts, axis=-1)
+    texts = tf.strings.unicode_transcode(texts, "UTF-8", "UTF-8")
+    return tf.strings.strip(tf.strings.regex_replace(texts, f"[{SPACES}]+", " "))
+
+
+def text_signatures(
+    signatures: Mapping[str, Signature], vocabularies: Mapping[str, Vocabulary], merge_bpe: bool | None
+) -> dict[str, Signature]:
+    """A variant of each signature that takes or gives labels with a vocabulary."""
+    templates = {key: each for signature in signatures.values() for key, each in signature.templates.items()}
+    readers = {}
+    for key, vocabulary in vocabularies.items():
+        if key in templates and templates[key].shape == [None, None]:
+            if Tokenizer.fits(vocabulary):
+                readers[key] = vocabulary, Tokenizer(vocabulary)
+            else:
+                log.warning("the input %r takes ids only: stock ops cannot split text as %s does.", key, vocabulary)
+    return {
+        f"{name}_text": with_text(signature, readers, merge_bpe)
+        for name, signature in signatures.items()
+        if signature.vocabularies or readers.keys() & signature.inputs.keys()
+    }
+
+
+def _text_of(vocabulary: Vocabulary, ids: tf.Tensor, lengths: tf.Tensor | None, merge: bool | None) -> tf.Tensor:
+    """`as_text`: a sequence that holds the blank, the label after the vocabulary's last, is spelt label by label."""
+    ids = tf.cast(ids, tf.int32)
+    spell = spelt_words if is_merged(vocabulary, merge) else spelt
+    text = spell(vocabulary, tf.minimum(ids, vocabulary.num_labels - 1), lengths)
+    names = tf.gather(np.array([label.encode() for label in (*vocabulary.labels, BLANK)], object), ids)
+    is_blank = tf.equal(ids, vocabulary.num_labels)
+    if lengths is None:
+        return tf.where(is_blank, names, text)
+    is_real = tf.sequence_mask(lengths, tf.shape(ids)[-1])
+    separated = tf.where(is_real, tf.where(tf.range(tf.shape(ids)[-1]) > 0, " ", "") + names, "")
+    return tf.where(tf.reduce_any(is_blank & is_real, -1), tf.strings.reduce_join(separated, axis=-1), text)
+
+
+def with_text(
+    signature: Signature, readers: Mapping[str, tuple[Vocabulary, Tokenizer]], merge: bool | None
+) -> Signature:
+    """`signature` with a string for each data key in `readers`, and with the text of each output of labels.
+
+    `merge` is `search_output_merge_bpe`, if that is set.
+    """
     readers = {key: reader for key, reader in readers.items() if key in signature.inputs}
     inputs = {name: spec for name, spec in signature.inputs.items() if name not in map(lengths_key, readers)}
 
@@ -86,8 +148,9 @@ def with_text(signature: Signature, readers: Mapping[str, tuple[Vocabulary, Toke
             batch[lengths_key(key)] = tf.cast(ids.row_lengths(), tf.int32)
         outputs = dict(signature.function(batch))
         for name, vocabulary in signature.vocabularies.items():
-            text = spelt(vocabulary, outputs[name], outputs.get(lengths_key(name)))
-            outputs[output_key(name, "text")] = tf.strings.regex_replace(text, _CONTINUATION, "") if merge_bpe else text
+            outputs[output_key(name, "text")] = _text_of(
+                vocabulary, outputs[name], outputs.get(lengths_key(name)), merge
+            )
         return outputs
 
     def reference(given: Arrays) -> Arrays:
@@ -97,10 +160,11 @@ def with_text(signature: Signature, readers: Mapping[str, tuple[Vocabulary, Toke
             batch[lengths_key(key)] = lengths = np.array([len(row) for row in rows], np.int32)
             padded = [row + [0] * (lengths.max() - len(row)) for row in rows]
             batch[key] = np.array(padded, signature.inputs[key].dtype.name)
+        assert signature.reference
         outputs = signature.reference(batch)
         for name, vocabulary in signature.vocabularies.items():
             outputs[output_key(name, "text")] = _texts(
-                vocabulary, outputs[name], outputs.get(lengths_key(name)), merge_bpe
+                vocabulary, outputs[name], outputs.get(lengths_key(name)), is_merged(vocabulary, merge)
             )
         return outputs
 
@@ -108,7 +172,9 @@ def with_text(signature: Signature, readers: Mapping[str, tuple[Vocabulary, Toke
         given = signature.example(batch)
         for key, (vocabulary, _) in readers.items():
             lengths = np.maximum(given.pop(lengths_key(key)) - len(vocabulary.seq_postfix), 0)
-            given[key] = _texts(vocabulary, given[key], lengths, isinstance(vocabulary, BytePairEncoding))
+            given[key] = _texts(
+                vocabulary, given[key], lengths, isinstance(vocabulary, BytePairEncoding | SentencePieces)
+            )
         return given
 
     return dataclasses.replace(
@@ -121,11 +187,10 @@ def with_text(signature: Signature, readers: Mapping[str, tuple[Vocabulary, Toke
     )
 
 
-def _texts(vocabulary: Vocabulary, ids: np.ndarray, lengths: np.ndarray | None, merge_bpe: bool) -> np.ndarray:
+def _texts(vocabulary: Vocabulary, ids: np.ndarray, lengths: np.ndarray | None, in_words: bool) -> np.ndarray:
     if lengths is None:
         ids, lengths = ids[..., None], np.ones(ids.shape, int)
     texts = np.empty(lengths.shape, object)
     for index, length in np.ndenumerate(lengths):
-        text = vocabulary.get_seq_labels(ids[index][:length])
-        texts[index] = (re.sub(_CONTINUATION, "", text) if merge_bpe else text).encode()
+        texts[index] = as_text(vocabulary, ids[index][:length], in_words).encode()
     return texts

@@ -1,128 +1,110 @@
-"""From a model to a folder that has been checked."""
+"""The exporter of SavedModels."""
 
 from __future__ import annotations
 
-import json
-import os
 import shutil
-import tempfile
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
 
 import tensorflow as tf
 
 from returnn_tf import native_ops
 from returnn_tf.base import UserError
 from returnn_tf.base.files import PathLike
-from returnn_tf.base.log import log
-from returnn_tf.datasets import Dataset, Vocabulary
-from returnn_tf.datasets.vocabulary import SentencePieces
-from returnn_tf.engine.model import Model
-from returnn_tf.export.saved_model.contents import signatures_of, vocabularies_of
-from returnn_tf.export.saved_model.proof import prove
-from returnn_tf.export.saved_model.signature import Signature
-from returnn_tf.export.verification import Arrays
+from returnn_tf.base.leftovers import scratch_folder
+from returnn_tf.datasets import Dataset
+from returnn_tf.engine.checkpoints.files import file_error_cause
+from returnn_tf.engine.model import ModelRuntime
+from returnn_tf.export.exporter import Exporter, OutputFolder
+from returnn_tf.export.saved_model.replay import replay
+from returnn_tf.export.saved_model.text import text_signatures
+from returnn_tf.export.signatures.selection import Contents
+from returnn_tf.export.signatures.signature import Signature
+from returnn_tf.export.signatures.trials import trials_for
+from returnn_tf.export.verification import Draft
 
-__all__ = ["export_saved_model"]
+__all__ = ["SavedModelExporter"]
+
+_PARTS = {"saved_model.pb", "fingerprint.pb", "variables", "assets", "assets.extra"}
 
 
-def export_saved_model(
-    model: Model,
-    folder: PathLike,
-    *,
-    signatures: Collection[str] | None = None,
-    native: bool = False,
-    from_audio: bool = False,
-    dataset: Dataset | None = None,
-    batches: Sequence[Arrays] | None = None,
-) -> float:
-    """Write `model` to a new or empty `folder`, and return the largest difference that a fresh process finds.
+class SavedModelExporter(Exporter):
+    """Writes `model` as a SavedModel, when it is given to `run_export`.
 
-    `signatures` are by default all that the model has. The `dataset` gives vocabularies and audio options. The check
-    uses its first sequences, the `batches` and random data; on a `Mismatch`, nothing is left behind.
+    Args:
+        model: The model, with its checkpoint.
+        folder: A new or empty folder.
+        signatures: Some of "forward", "search" and "step". By default all that the model has.
+        native: Whether to use our ops, and to ship their library.
+        from_audio: Whether the signatures take samples.
+        dataset: Gives vocabularies and audio options, and its first sequences for the check.
+        overwrite: Whether the folder may hold an earlier export.
     """
-    if native and not native_ops.is_set_up():
-        raise UserError("--native-ops needs the library of ops, which was not built.")
-    with _staged(Path(folder)) as partial:
-        vocabularies = vocabularies_of(model, dataset)
-        chosen = signatures_of(model, dataset, vocabularies, signatures, native=native, from_audio=from_audio)
-        _save(partial, chosen, model.store.variables, vocabularies)
-        if native:
-            (partial / "assets.extra").mkdir()
-            shutil.copy(str(native_ops.library_path()), partial / "assets.extra")
-        return prove(partial, chosen, dataset, batches or ())
 
+    def __init__(
+        self,
+        model: ModelRuntime,
+        folder: PathLike,
+        *,
+        signatures: Collection[str] | None = None,
+        native: bool = False,
+        from_audio: bool = False,
+        dataset: Dataset | None = None,
+        overwrite: bool = False,
+    ) -> None:
+        if native and not native_ops.is_set_up():
+            raise UserError("--native-ops needs the library of ops, which was not built.")
+        self._model, self._dataset, self._kinds = model, dataset, signatures
+        self._native, self._from_audio = native, from_audio
+        self._output = OutputFolder(folder, _PARTS, overwrite)
 
-@contextmanager
-def _staged(folder: Path) -> Iterator[Path]:
-    """A folder to write to, which becomes `folder` if the block succeeds."""
-    where = f"output folder {str(folder)!r}"
-    target = folder.resolve()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise UserError("it exists already.", "Delete it, or choose another name.", where)
-    try:
-        # Folders that are still missing above it are made last too.
-        above = next(parent for parent in target.parents if parent.exists())
-        with tempfile.TemporaryDirectory(prefix=".export.", suffix=".partial", dir=above) as scratch:
-            yield Path(scratch, "model")
-            target.parent.mkdir(parents=True, exist_ok=True)
-            os.replace(Path(scratch, "model"), target)
-    except OSError as error:
-        raise UserError(f"cannot write it: {error.strerror}.", where=where) from error
+    def reserve(self) -> AbstractContextManager[Path]:
+        return self._output.reserve()
+
+    def write(self, scratch: Path) -> Draft:
+        model, dataset, folder = self._model, self._dataset, scratch / "new"
+        contents = Contents(model, dataset, self._kinds, "native" if self._native else "stock", self._from_audio)
+        merge = model.config.settings.search_output_merge_bpe
+        signatures = contents.signatures | text_signatures(contents.signatures, contents.vocabularies, merge)
+        if default := signatures.pop("forward", None) or signatures.get("search"):
+            signatures = {"serving_default": default} | signatures
+        _save(folder, signatures, model.store.variables, contents.assets())
+        if self._native:
+            (folder / "assets.extra").mkdir()
+            shutil.copy(str(native_ops.library_path()), folder / "assets.extra")
+        trials = trials_for(signatures, dataset)
+        return Draft(replay, {"folder": str(folder.absolute())}, trials, model.config.settings.weights_dtype)
+
+    def publish(self, scratch: Path) -> None:
+        self._output.publish(scratch / "new")
 
 
 def _save(
     folder: Path,
     signatures: Mapping[str, Signature],
     parameters: Mapping[str, tf.Variable],
-    vocabularies: Mapping[str, Vocabulary],
+    assets: Mapping[str, Mapping[str, bytes]],
 ) -> None:
-    functions = {name: _concrete(name, signature) for name, signature in signatures.items()}
+    functions = {name: signature.traced(name) for name, signature in signatures.items()}
     ours = {id(variable) for variable in parameters.values()}
     root = tf.Module()
     root.parameters = dict(parameters)
     root.resources = [resource for signature in signatures.values() for resource in signature.resources]
     root.resources += [each for function in functions.values() for each in function.variables if id(each) not in ours]
-    with tempfile.TemporaryDirectory() as scratch:
-        root.vocabularies = {key: _asset(Path(scratch), key, each) for key, each in vocabularies.items()}
+    with scratch_folder() as scratch:
+        root.vocabularies = {
+            key: [_asset(scratch / name, x) for name, x in files.items()] for key, files in assets.items()
+        }
         options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
         try:
             tf.saved_model.save(root, str(folder), functions, options)
         except (AssertionError, ValueError, tf.errors.OpError) as error:
+            if isinstance(error, tf.errors.ResourceExhaustedError):
+                raise UserError(f"cannot write the export: {file_error_cause(error)}.") from error
             raise UserError(f"TensorFlow cannot save it: {str(error).strip().splitlines()[0]:.400}") from error
 
 
-def _concrete(name: str, signature: Signature) -> Any:
-    specs = {key: tf.TensorSpec(spec.shape, spec.dtype, key) for key, spec in signature.inputs.items()}
-
-    def call(inputs: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-        return signature.function(inputs)
-
-    call.__name__ = name
-    function = tf.function(call, autograph=False).get_concrete_function(specs)
-    log.info("%s: %s -> %s", name, _described(specs), _described(function.structured_outputs))
-    return function
-
-
-def _described(tensors: Mapping[str, Any]) -> str:
-    """A decoder's context and state may have a hundred parts, which are not listed."""
-    parts = (
-        f"{key.partition('_')[0]}_*"
-        if key.startswith(("context_", "state_"))
-        else f"{key} [{', '.join(str(size or '?') for size in x.shape)}]"
-        for key, x in sorted(tensors.items())
-    )
-    return ", ".join(dict.fromkeys(parts))
-
-
-def _asset(folder: Path, key: str, vocabulary: Vocabulary) -> list[tf.saved_model.Asset]:
-    """JSON that `vocab_file` reads too, and a SentencePiece model as it is."""
-    stem = "".join(c if c.isalnum() else "_" for c in key)
-    contents = {f"{stem}.vocab.json": json.dumps(vocabulary.ids, ensure_ascii=False, indent=0, default=int).encode()}
-    if isinstance(vocabulary, SentencePieces):
-        contents[f"{stem}.sentencepiece.model"] = vocabulary.sp.serialized_model_proto()
-    for name, content in contents.items():
-        (folder / name).write_bytes(content)
-    return [tf.saved_model.Asset(str(folder / name)) for name in contents]
+def _asset(path: Path, content: bytes) -> tf.saved_model.Asset:
+    path.write_bytes(content)
+    return tf.saved_model.Asset(str(path))

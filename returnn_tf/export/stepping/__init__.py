@@ -1,6 +1,7 @@
-"""A decoder that takes one step at a time, with state that its caller keeps. RASR's graphs and SavedModels use it."""
+"""Decoders and language models as `Stepper`s, from which each exporter derives its own way to pass state."""
 
-from returnn_tf.export.stepping.building import DecoderFunctions, build_decoder
-from returnn_tf.export.stepping.decoder import END_FLAG, LENGTH, STEP, Choice, Decoder, SearchRules
+from returnn_tf.export.stepping.decoder import END_FLAG, LENGTH, STEP
+from returnn_tf.export.stepping.decoder_stepper import LIMIT, DecoderStepper
+from returnn_tf.export.stepping.language_model import LanguageModelStepper
 
-__all__ = ["END_FLAG", "LENGTH", "STEP", "Choice", "Decoder", "DecoderFunctions", "SearchRules", "build_decoder"]
+__all__ = ["END_FLAG", "LENGTH", "LIMIT", "STEP", "DecoderStepper", "LanguageModelStepper"]

@@ -7,14 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 
 import tensorflow as tf
 
-from returnn_tf.base import UserError
+from returnn_tf.base.errors import Unavailable
 from returnn_tf.export.stepping.cutting import needed_by
 from returnn_tf.network import Network
+from returnn_tf.network.stepper import State
 from returnn_tf.tensor import Dim, Template, Tensor, batch_dim, current_run, ops
 
 __all__ = ["END_FLAG", "LENGTH", "STEP", "Choice", "Decoder", "Rows", "SearchRules", "Source", "State"]
 
-State = dict[str, tf.Tensor]
 Source = Callable[[str, tf.TensorSpec], tf.Tensor]
 """Makes the tensor, such as a placeholder or the value of a variable, through which the caller gives some state."""
 
@@ -62,6 +62,8 @@ class Decoder:
     choices: list[Choice]
     limit: tf.Tensor | None
     rules: SearchRules
+    outer: Sequence[Tensor]  # the values of all that is built before the step
+    has_history: bool  # whether any state grows from step to step
     encoder: Network | None = None  # of a dict: the layers that do not need the decoder
 
     def limit_given(self, needed: set[tf.Operation], batch: Mapping[str, tf.Tensor]) -> tf.Tensor | None:
@@ -86,7 +88,9 @@ class Rows:
         """Declare state. It starts as `first`, whose own dims are in the order of `like`, or else as zeros."""
         own = like.dims_without(batch_dim, self.beam_dim)
         if other_beam := next((dim for dim in own if dim.is_batch_like), None):
-            raise UserError(f"the state {name!r} has the beam {other_beam}.", "Put a 'decide' layer after that search.")
+            raise Unavailable(
+                f"the state {name!r} has the beam {other_beam}.", "Put a 'decide' layer after that search."
+            )
         first = first or ops.full(like.with_dims([batch_dim, *own]), 0)
         self.initial[name] = ops.ensure_dims(first, batch_dim).with_first(batch_dim).raw
         self.state[name] = self._source(name, tf.TensorSpec([None, *(dim.size for dim in own)], like.dtype))
@@ -125,12 +129,19 @@ class Rows:
 
         def chosen(name: str) -> tf.Tensor:
             new, old = changes[name], self.state[name]
-            if all(map(current_run().is_bound, self._templates[name].dims[2:])):
+            if not self._is_history(name):
                 return tf.where(tf.reshape(has_begun, [-1, *[1] * (old.shape.rank - 1)]), new, old)
             # A history has the same width in all rows, so either all of them have begun or none has.
             return tf.cond(tf.reduce_any(has_begun), lambda: new, lambda: old)
 
         return {name: chosen(name) for name in changes}
+
+    @property
+    def has_history(self) -> bool:
+        return any(map(self._is_history, self._templates))
+
+    def _is_history(self, name: str) -> bool:
+        return not all(map(current_run().is_bound, self._templates[name].dims[2:]))
 
     def _add_counter(self, name: str, dtype: str) -> tf.Tensor:
         self.add(name, Template([batch_dim], dtype))

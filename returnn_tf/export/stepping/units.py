@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import tensorflow as tf
 
-from returnn_tf.base import UserError
-from returnn_tf.base.errors import located
+from returnn_tf.base.errors import Unavailable, located
 from returnn_tf.export.stepping.decoder import STEP, Choice, Decoder, Rows, SearchRules, Source, State
-from returnn_tf.layers.rec.choice import beam_size_of, choice, log_probs_of
 from returnn_tf.layers.rec.layer import step_limit
 from returnn_tf.layers.rec.stepping import find_shapes, output_key, placeholder, take_step
+from returnn_tf.layers.search.choice import beam_size_of, choice, log_probs_of
 from returnn_tf.network import Graph, LayerContext, Network
 from returnn_tf.network.builder import Builder, build_part
 from returnn_tf.network.graph import Node, Ref, Role
@@ -30,11 +29,11 @@ def choices_of(loop: Node) -> list[Node]:
     choices = [node for node in loop.body if node.spec.function is choice]
     if loop.spec.name != "rec" or loop.owner or not choices:
         hint = "Name a top-level 'rec' layer that has a 'choice' layer in its unit."
-        raise UserError("it is no decoder.", hint, loop.where)
+        raise Unavailable("it is no decoder.", hint, loop.where)
     for node in choices:
         if not beam_size_of(node) or len(node.sources) != 1:
             hint = "It needs one source of scores, and must not have 'search': False."
-            raise UserError("a caller cannot make this choice step by step.", hint, node.where)
+            raise Unavailable("a caller cannot make this choice step by step.", hint, node.where)
     return choices
 
 
@@ -99,8 +98,8 @@ class _Unit:
             Choice(self._short(node.path), raw, self.labels[node][0], node.options["beam_size"], _scale(node))
             for node, raw in zip(self.choices, flat_scores, strict=True)
         ]
-        rows, rest = self.rows, (self._limit(), self._rules(), Network(self.outer, {}))
-        return Decoder(rows.initial, rows.state, accepted, scored | pending, choices, *rest)
+        rows, rest = self.rows, (self._limit(), self._rules(), list(self.outer.values.values()), self.rows.has_history)
+        return Decoder(rows.initial, rows.state, accepted, scored | pending, choices, *rest, Network(self.outer, {}))
 
     def _late_nodes(self) -> list[Node]:
         """What needs the last choice in the same step, and the `prev:` nodes that keep any of that."""
@@ -166,7 +165,7 @@ class _Unit:
             values[ref] = x = first.get(ref)
             if growing := [dim for dim in x.dims if not self.run.is_bound(dim)]:
                 message = f"its axis {growing[0]} changes from step to step, so no layer after the choice can read it."
-                raise UserError(message, "Read the label of the step before, by 'prev:'.", ref.node.where)
+                raise Unavailable(message, "Read the label of the step before, by 'prev:'.", ref.node.where)
             if self.rows.beam_dim in x.dims:
                 self.rows.add(name := f"pending/{self._short(repr(ref))}", x)
                 stored[name], values[ref] = self.rows.stored(name, x), self.rows[name]
@@ -189,7 +188,7 @@ class _Unit:
     def _limit(self) -> tf.Tensor | None:
         try:
             return ops.expand_to(step_limit(self.ctx, self.input), [batch_dim]).raw
-        except UserError:  # The caller's search may have a limit of its own.
+        except Unavailable:  # The caller's search may have a limit of its own.
             return None
 
     def _rules(self) -> SearchRules:

@@ -3,7 +3,8 @@ import pytest
 import tensorflow as tf
 from experiment import Experiment
 
-from returnn_tf.export.saved_model import proof, replay
+from returnn_tf.export import verification
+from returnn_tf.export.saved_model import replay
 
 
 class Exporter(Experiment):
@@ -38,5 +39,5 @@ def exporter(tmp_path, monkeypatch, capfd):
         return exporter.loaded
 
     monkeypatch.setattr(replay.tf.saved_model, "load", load_and_keep)
-    monkeypatch.setattr(proof, "run_fresh", lambda function, *arguments: function(*arguments))
+    monkeypatch.setattr(verification, "run_fresh", lambda function, *arguments: function(*arguments))
     return exporter

@@ -6,13 +6,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 from returnn_tf import native_ops
+from returnn_tf.base import UserError
 from returnn_tf.datasets import Vocabulary
 from returnn_tf.export import verification
-from returnn_tf.export.saved_model import proof
-from returnn_tf.export.saved_model.signature import Signature
-from returnn_tf.tensor import Template, batch_dim
+from returnn_tf.export.exporter import OutputFolder
+from returnn_tf.export.verification import run_fresh
 
 LSTM = """
 network["lstm"] = {"class": "rec", "unit": "nativelstm2", "n_out": 5, "initial_state": "keep_over_epoch"}
@@ -54,44 +55,24 @@ def test_stock_ops_by_default_and_no_state_between_calls(exporter):
 
 @pytest.mark.skipif(not native_ops.is_set_up(), reason="the native ops were not built")
 def test_native_ops_are_shipped_and_load_in_a_fresh_process(exporter, monkeypatch):
-    monkeypatch.setattr(proof, "run_fresh", verification.run_fresh)
+    monkeypatch.setattr(verification, "run_fresh", run_fresh)
     Path("out").mkdir()
-    exporter.export(LSTM, "--native-ops")
-    assert b"ReturnnLstm" in Path("out/saved_model.pb").read_bytes()
+    exporter.export(LSTM, "--native-ops", "++weights_dtype", "int8")
+    assert b"ReturnnPackedLstm" in Path("out/saved_model.pb").read_bytes()
     assert Path("out/assets.extra", native_ops.library_path().name).is_file()
 
 
 @pytest.mark.parametrize("key", ["output", "output_lengths"])
 def test_a_mismatch_leaves_nothing(exporter, monkeypatch, key):
-    def spoilt(function, calls):
-        return [outputs | {key: outputs[key] + 1} for outputs in function(calls)]
+    def spoilt(function, *arguments):
+        return [outputs | {key: outputs[key] + 1} for outputs in function(*arguments)]
 
-    monkeypatch.setattr(proof, "run_fresh", spoilt)
+    monkeypatch.setattr(verification, "run_fresh", spoilt)
     monkeypatch.setattr(exporter, "command", ["export", "--output", "deep/out"])
     error = exporter.refusal()
     assert "signature 'serving_default'" in error
     assert repr(key) in error
     assert _files() == []
-
-
-def test_other_labels_pass_only_as_a_tie_among_batches_that_agree(tmp_path, monkeypatch, caplog):
-    def proven(tipped_sizes):
-        def exported(inputs):
-            return {"labels": tf.constant(int(len(inputs["x"]) in tipped_sizes))}
-
-        def fresh(function, calls):
-            return [{"labels": exported(inputs)["labels"].numpy()} for *_, inputs in calls]
-
-        monkeypatch.setattr(proof, "run_fresh", fresh)
-        signature = Signature(
-            {}, exported, lambda inputs: {"labels": np.int32(0)}, {"x": Template([batch_dim], "int32")}
-        )
-        return proof.prove(tmp_path, {"search": signature}, None, [])
-
-    assert proven({3}) == 0
-    assert "in 1 of 3 batches" in caplog.text
-    with pytest.raises(verification.Mismatch):
-        proven({1, 2, 3})
 
 
 def test_python_callback_is_refused_with_its_layer(exporter):
@@ -107,7 +88,6 @@ network["output"]["from"] = "block"
     assert "layer 'block/slow'" in error
     assert "calls Python" in error
     assert _files() == []
-    assert native_ops.set_enabled(True)
     dump = "network['dump'] = {'class': 'hdf_dump', 'from': 'data', 'filename': 'x.hdf'}; forward_output_layer = 'dump'"
     assert "layer 'dump'" in exporter.refusal(dump)
 
@@ -124,6 +104,44 @@ dev = {"class": "HDFDataset", "files": ["missing.hdf"]}
     assert "going on without" in exporter.outcome.err
     assert outputs["output"][..., 0].tolist() == [[[2, 0], [2, 0], [2, 0]], [[2, 2], [0, 0], [0, 0]]]
     assert outputs["output_lengths1"].tolist() == [1, 2]
+
+
+def test_overwriting_takes_only_an_earlier_export(tmp_path):
+    def export(text, overwrite):
+        output = OutputFolder(tmp_path / "saved", ["saved_model.pb"], overwrite)
+        with output.reserve() as scratch:
+            (scratch / "new").mkdir()
+            (scratch / "new/saved_model.pb").write_text(text)
+            output.publish(scratch / "new")
+
+    export("old", overwrite=False)
+    with pytest.raises(UserError, match="--overwrite"):
+        export("new", overwrite=False)
+    export("new", overwrite=True)
+    (tmp_path / "saved/notes.txt").write_text("mine")
+    with pytest.raises(UserError, match="more than an export"):
+        export("newer", overwrite=True)
+    assert sorted(path.read_text() for path in tmp_path.rglob("*") if path.is_file()) == ["mine", "new"]
+
+
+def test_other_converters_find_channel_sizes_and_no_reversed_scan(exporter):
+    exporter.export("""train = dev = None
+network = {
+    "conv": {"class": "conv", "from": "data", "filter_size": [3], "strides": 2, "padding": "same", "n_out": 5},
+    "pool": {"class": "pool", "from": "conv", "mode": "max", "pool_size": [2], "padding": "same"},
+    "output": {"class": "rec", "unit": "nativelstm2", "from": "pool", "n_out": 2, "direction": -1},
+}""")
+    frozen = convert_variables_to_constants_v2(exporter.loaded.signatures["serving_default"], lower_control_flow=False)
+    graph_def = frozen.graph.as_graph_def()
+    for node in graph_def.node:
+        node.attr.pop("_output_shapes", None)
+    with tf.Graph().as_default() as graph:
+        tf.graph_util.import_graph_def(graph_def)
+    assert {op.inputs[0].shape[-1] is None for op in graph.get_operations() if op.type in ("Conv2D", "MaxPool")} == {
+        False
+    }
+    bodies = [{node.op for node in function.node_def} for function in graph_def.library.function]
+    assert {"Sub" in body for body in bodies if "TensorListSetItem" in body} == {False}  # No index counts down.
 
 
 def test_bad_requests(exporter):

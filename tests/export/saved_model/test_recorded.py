@@ -8,13 +8,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from saved_model_calls import call_all
 
 from returnn_tf.base.literals import read_literal
 from returnn_tf.cli import main
 from returnn_tf.datasets import init_dataset
+from returnn_tf.export import exporter
 from returnn_tf.export.saved_model import writing
-from returnn_tf.export.saved_model.replay import replay
 from returnn_tf.export.verification import run_fresh
+
+pytestmark = pytest.mark.slow
 
 SUITE = Path(__file__).resolve().parents[4] / "shared" / "parity"
 CASES = sorted(path.stem for path in SUITE.glob("cases/*.config"))
@@ -32,11 +35,12 @@ class Case:
         self.searches = "search_output_layer" in text
         signature, inputs = "search" if self.searches else "serving_default", {}
 
-        def note_inputs(folder, signatures, *_):
+        def note_inputs(signatures, dataset):
             inputs.update(signatures[signature].inputs)
-            return 0
+            return []
 
-        monkeypatch.setattr(writing, "prove", note_inputs)
+        monkeypatch.setattr(writing, "trials_for", note_inputs)
+        monkeypatch.setattr(exporter, "verify", lambda draft: 0)
         kind = "search" if self.searches else "forward"
         assert main(["export", "case.config", "--output", name]) == 0
         self.labels = init_dataset("dev.hdf").labels[re.findall(r'^target = "(\w+)"', text, re.MULTILINE)[-1]]
@@ -79,7 +83,7 @@ def results(tmp_path_factory):
         monkeypatch.chdir(tmp_path_factory.mktemp("recorded"))
         shutil.copytree(SUITE / "data", ".", dirs_exist_ok=True, copy_function=shutil.copyfile)
         cases = {name: Case(name, monkeypatch) for name in CASES}
-    outputs = iter(run_fresh(replay, [call for case in cases.values() for call in case.calls]))
+    outputs = iter(run_fresh(call_all, [call for case in cases.values() for call in case.calls]))
     return {name: (case, [next(outputs) for _ in case.calls]) for name, case in cases.items()}
 
 

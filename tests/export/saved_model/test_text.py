@@ -1,18 +1,26 @@
 """Text in the graph, against the vocabularies in Python."""
 
+import io
 import pickle
 import random
 from pathlib import Path
 
 import numpy as np
 import pytest
+import sentencepiece
 import tensorflow as tf
 
 from returnn_tf.base.literals import read_literal
-from returnn_tf.datasets.vocabulary import BytePairEncoding, CharacterTargets, Utf8ByteTargets, Vocabulary
-from returnn_tf.export.saved_model.text import Tokenizer, spelt
+from returnn_tf.datasets.vocabulary import (
+    BytePairEncoding,
+    CharacterTargets,
+    SentencePieces,
+    Utf8ByteTargets,
+    Vocabulary,
+)
+from returnn_tf.export.saved_model.text import Tokenizer, spelt, spelt_words
 
-TEXTS = ["a ü  b", "", " \t", "b\u3000a\x1cü\u00a0x\n", "aü"]
+TEXTS = ["a ü  b", "", " \t", "b\u3000a\x1cü\u00a0x\n", "a\vb\fü\ra"]
 
 
 @pytest.mark.parametrize(
@@ -30,6 +38,37 @@ def test_like_the_vocabulary(vocabulary):
     ids, lengths = random.integers(vocabulary.num_labels, size=(40, 6)), random.integers(7, size=40)
     expected = [vocabulary.get_seq_labels(row[:length]) for row, length in zip(ids, lengths, strict=True)]
     assert [text.decode() for text in spelt(vocabulary, tf.constant(ids), tf.constant(lengths)).numpy()] == expected
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"model_type": "unigram", "vocab_size": 30},
+        {"model_type": "bpe", "vocab_size": 290, "byte_fallback": True, "normalization_rule_name": "identity"},
+    ],
+    ids=lambda options: options["model_type"],
+)
+def test_like_sentencepiece(options):
+    rng, model = random.Random(0), io.BytesIO()
+    words = ["".join(rng.choices("abüc", k=rng.randint(1, 6))) for _ in range(30)]
+    sentences = iter(" ".join(rng.choices(words, k=5)) for _ in range(100))
+    options |= {"user_defined_symbols": ["<x>", "ca"], "minloglevel": 2, "num_threads": 1}
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=sentences, model_writer=model, **options)
+    vocabulary = SentencePieces(model_proto=model.getvalue(), add_eos=True)
+    parts = [*words[:8], " ", " ", "u\u0308", "\uff41", "\ufb01", "<x>", "zz", "\u2581"]
+    texts = TEXTS + ["".join(rng.choices(parts, k=rng.randint(1, 9))) for _ in range(60)]
+    assert tf.function(Tokenizer(vocabulary), autograph=False)(tf.constant(texts)).to_list() == [
+        vocabulary.get_seq(text) for text in texts
+    ]
+
+
+def test_text_of_an_alignment_shows_the_blank(exporter):
+    words = {"vocab_file": None, "labels": ["no", "yes"], "unknown_label": None}
+    call = exporter.export(f"""train = dev = None
+extern_data = {{"data": {{"dim": 3}}, "classes": {{"dim": 2, "sparse": True, "vocab": {words}}}}}
+network = {{"output": {{"class": "reduce", "from": "data", "mode": "argmax", "axis": "F"}}}}""")
+    texts = call("forward_text", data=np.eye(3)[[[1, 2, 0], [1, 1, 2]]], data_lengths=[3, 2])["text"]
+    assert texts.tolist() == [b"yes <blank> no", b"yes yes"]
 
 
 def test_unknown_word_without_an_unknown_label():
@@ -93,3 +132,23 @@ def test_translation_from_strings_to_strings(exporter):
         np.testing.assert_allclose(outputs["scores"][row], [score for score, _ in found["output"]], atol=1e-5)
     np.testing.assert_array_equal(outputs["decision_scores"], outputs["scores"].max(1))
     assert outputs["decision_lengths"].tolist() == [4, 2]
+
+
+def test_an_export_gives_words_for_sentence_pieces_by_default(exporter):
+    config = """
+vocab = {"labels": ["</s>", "▁he", "llo", "▁you"], "unknown_label": None}
+extern_data, target = {"data": {"dim": 4, "sparse": True, "vocab": vocab}}, "data"
+network = {"output": {"class": "copy", "from": "data"}}
+train = dev = None
+"""
+    assert exporter.export(config)("forward_text", data=["▁he llo ▁you </s>"])["text"].tolist() == [b"hello you"]
+
+
+def test_sentence_pieces_are_joined_into_words():
+    vocabulary = Vocabulary(labels=["</s>", "▁", "▁a", "b", "<0xC3>", "<0xA9>", "<unk>"], unknown_label="<unk>")
+    ids, lengths = tf.constant([[2, 3, 1, 1, 4, 5, 0], [1, 6, 4, 1, 3, 3, 3]]), tf.constant([7, 4])
+    assert [text.decode() for text in spelt_words(vocabulary, ids, lengths).numpy()] == ["ab é", "<unk>\ufffd"]
+    random = np.random.default_rng(0)
+    ids, lengths = random.integers(7, size=(200, 6)), random.integers(7, size=200)
+    expected = [vocabulary.get_seq_words(row[:length]).encode() for row, length in zip(ids, lengths, strict=True)]
+    assert spelt_words(vocabulary, tf.constant(ids), tf.constant(lengths)).numpy().tolist() == expected

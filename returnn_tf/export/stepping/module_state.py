@@ -1,4 +1,4 @@
-"""The state of an rf language model in variables of the two kinds that RASR manages."""
+"""The state of an rf language model as tensors of the two kinds that RASR manages."""
 
 from __future__ import annotations
 
@@ -11,19 +11,19 @@ import returnn_tf.frontend as rf
 from returnn_tf.base import UserError
 from returnn_tf.frontend.backend import current
 from returnn_tf.frontend.functions.shapes import having
-from returnn_tf.frontend.graph.backend import LayerGraph
-from returnn_tf.frontend.graph.places import Entry
-from returnn_tf.frontend.modules.carrying import Stateful
+from returnn_tf.frontend.lowering.backend import LayerGraph
+from returnn_tf.frontend.lowering.places import Entry
+from returnn_tf.frontend.modules.kept_state import Stateful
 from returnn_tf.tensor import Dim, Tensor, batch_dim, current_run, ops
 
-__all__ = ["keep_in_variables"]
+__all__ = ["keep_in_state"]
 
 
-def keep_in_variables(function: Stateful, initial_state: Any, time_dim: Dim) -> Any:
-    """Call `function` on the state in the variables, and store its new one there.
+def keep_in_state(function: Stateful, initial_state: Any, time_dim: Dim) -> Any:
+    """Call `function` on the state that the current run keeps between calls, and keep its new one.
 
     A tensor with an empty axis is a history, which RASR pads with zeros on the left. An integer counts the frames of
-    the histories. Of any other tensor the variable holds the change since the start, because RASR starts with zeros.
+    the histories. Of any other tensor the state holds the change since the start, because RASR starts with zeros.
     """
     graph = current()
     if (
@@ -46,7 +46,7 @@ class _KeptState:
     def __init__(self, graph: LayerGraph, initial: Any) -> None:
         self._graph, self._initial, self._run = graph, initial, current_run()
         self._leaves = tree.flatten(initial)
-        self._variables: dict[int, tf.Variable] = {}
+        self._states: dict[int, tf.Tensor] = {}
         self._kept: dict[int, tf.Tensor] = {}
         self._firsts: dict[int, Tensor] = {}
         for index, (path, x) in enumerate(tree.flatten_with_path(initial)):
@@ -62,8 +62,8 @@ class _KeptState:
         if None in sizes or sizes.count(0) > 1:
             raise UserError(f"the state {x} must have fixed sizes, of which one may be 0 for a history.")
         shape = [size or None for size in sizes] if 0 in sizes else [tf.TensorShape(sizes).num_elements()]
-        self._variables[index] = variable = self._run.params.state(name, shape, per_epoch=False)
-        old = variable[: (rows := first.width(batch_dim))]
+        self._states[index] = state = self._run.params.state(name, shape, per_epoch=False)
+        old = state[: (rows := first.width(batch_dim))]
         self._kept[index] = tf.pad(old, [[0, rows - tf.shape(old)[0]], *[[0, 0]] * len(shape)])
 
     def _axis(self, index: int) -> int | None:
@@ -101,19 +101,19 @@ class _KeptState:
         )
 
     def write(self, leaves: list[Any], time_dim: Dim) -> None:
-        for index, variable in self._variables.items():
+        for index, state in self._states.items():
             first, new, axis = (
                 self._firsts[index],
                 self._graph.value(having(leaves[index], [batch_dim])),
                 self._axis(index),
             )
             if axis is None:
-                variable.assign(tf.reshape(new.raw_as(first.dims) - first.raw, tf.shape(self._kept[index])))
+                self._run.keep(state, tf.reshape(new.raw_as(first.dims) - first.raw, tf.shape(self._kept[index])))
                 continue
             [grown] = new.dims_without(*first.dims)
             raw = new.raw_as(first.dims_replacing(first.dims[axis], [grown]))
             places = tf.minimum(self._lengths[:, None] + ops.positions(time_dim).raw, new.width(grown) - 1)
-            variable.assign(tf.concat([self._kept[index], tf.gather(raw, places, axis=axis, batch_dims=1)], axis))
+            self._run.keep(state, tf.concat([self._kept[index], tf.gather(raw, places, axis=axis, batch_dims=1)], axis))
 
     def _given(self, x: Tensor) -> rf.Tensor:
         self._graph.assembly.give(name := self._graph.new_name("kept"), x)

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
-from returnn_tf.export.saved_model.signature import Tensors
+from returnn_tf.export.signatures.signature import Tensors
+from returnn_tf.nn.kernels import marked
 from returnn_tf.tensor import Template, lengths_key
 
 __all__ = ["as_from_dataset", "checked_lengths", "zero_padded"]
@@ -26,7 +27,11 @@ def as_from_dataset(inputs: Tensors, templates: Mapping[str, Template]) -> Tenso
 
 def checked_lengths(name: str, lengths: tf.Tensor, values: tf.Tensor, axis: int, least: int = 0) -> tf.Tensor:
     """`lengths`, once it is sure that they fit the `axis` of `values`."""
-    rows, width = tf.shape(values)[0], tf.shape(values)[axis]
+    check = marked(_checked_lengths) if tf.inside_function() else _checked_lengths
+    return check(name, lengths, tf.shape(values)[0], tf.shape(values)[axis], least)
+
+
+def _checked_lengths(name: str, lengths: tf.Tensor, rows: tf.Tensor, width: tf.Tensor, least: int) -> tf.Tensor:
     fits = tf.equal(tf.size(lengths), rows) & tf.reduce_all((lengths >= least) & (lengths <= width))
     message = [f"{name} needs", rows, f"lengths from {least} to", width, "but is", lengths]
     with tf.control_dependencies([tf.debugging.Assert(fits, message, summarize=20)]):

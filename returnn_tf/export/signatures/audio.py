@@ -17,16 +17,16 @@ from returnn_tf.base.errors import located
 from returnn_tf.base.log import log
 from returnn_tf.datasets import Dataset
 from returnn_tf.datasets.audio import ExtractAudioFeatures
-from returnn_tf.datasets.audio.corpus import AudioDataset
-from returnn_tf.datasets.audio.decoding import decode
 from returnn_tf.datasets.audio.features import DELTA_WINDOW, MIN_DEVIATION
 from returnn_tf.datasets.audio.spectra import DECIBEL_RANGE, MEL_FLOOR, hann, mel_filters
-from returnn_tf.export.saved_model.padding import checked_lengths
-from returnn_tf.export.saved_model.signature import Signature, Tensors
+from returnn_tf.export.signatures.padding import checked_lengths
+from returnn_tf.export.signatures.signature import Signature, Tensors
 from returnn_tf.export.verification import Arrays
 from returnn_tf.tensor import lengths_key
 
 __all__ = ["GraphFeatures", "features_of", "with_audio"]
+
+_FRAMES_AT_ONCE = 2048
 
 
 class GraphFeatures:
@@ -53,13 +53,20 @@ class GraphFeatures:
 
     def __call__(self, samples: tf.Tensor, lengths: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Padded clips to padded frames and their numbers."""
-        shape = [None, *self.extractor.frame_shape]
-        frames = tf.map_fn(
-            lambda clip: tf.ensure_shape(self._of_clip(clip[0][: clip[1]]), shape),
-            (samples, lengths),
-            fn_output_signature=tf.RaggedTensorSpec(shape, tf.float32, ragged_rank=0),
-        )
-        return frames.to_tensor(), tf.cast(frames.row_lengths(), tf.int32)
+        shape, counts = self.extractor.frame_shape, self._count(lengths)
+        width = tf.reduce_max(counts)
+
+        def padded_frames(clip: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
+            frames = self._of_clip(clip[0][: clip[1]])
+            frames = tf.pad(frames, [[0, width - tf.shape(frames)[0]], *[[0, 0]] * len(shape)])
+            return tf.ensure_shape(frames, [None, *shape])
+
+        return tf.map_fn(padded_frames, (samples, lengths), fn_output_signature=tf.float32), counts
+
+    def _count(self, lengths: tf.Tensor) -> tf.Tensor:
+        """The number of frames of each clip."""
+        frames = lengths if self.is_raw else (lengths + 2 * self._margin - self._fft_size) // self._step + 1
+        return -(-frames // self.extractor.join_frames)
 
     def _of_clip(self, samples: tf.Tensor) -> tf.Tensor:
         options, x = self.extractor, tf.cast(samples, tf.float64)
@@ -72,36 +79,49 @@ class GraphFeatures:
         else:
             analyse: Callable[..., tf.Tensor] = getattr(self, f"_{options.features}")
             own = {key: value for key, value in options.feature_options.items() if key != "center"}
-            frames = analyse(self._frames(x), **own)
+            frames = analyse(x, **own)
         return self._joined(tf.cast(self._normalized(self._with_deltas(frames)), tf.float32))
 
-    def _frames(self, samples: tf.Tensor) -> tf.Tensor:
-        return tf.signal.frame(tf.pad(samples, [[self._margin] * 2]), self._fft_size, self._step)
+    def _map_frames(self, function: Callable[[tf.Tensor], tf.Tensor], samples: tf.Tensor, size: int) -> tf.Tensor:
+        """A row of `size` values for each frame. It goes in blocks, as frames take many times the memory of samples."""
+        padded, stride = tf.pad(samples, [[self._margin] * 2]), _FRAMES_AT_ONCE * self._step
+
+        def add_block(start: tf.Tensor, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            part = padded[start : start + stride - self._step + self._fft_size]
+            return start + stride, tf.concat([rows, function(tf.signal.frame(part, self._fft_size, self._step))], 0)
+
+        return tf.while_loop(
+            lambda start, rows: start + self._fft_size <= tf.size(padded),
+            add_block,
+            (0, tf.zeros([0, size], tf.float64)),
+            shape_invariants=(tf.TensorShape([]), tf.TensorShape([None, size])),
+            parallel_iterations=2,
+        )[1]
 
     def _magnitudes(self, frames: tf.Tensor) -> tf.Tensor:
         spare = self._fft_size - self._window
         return tf.abs(tf.signal.rfft(frames * np.pad(hann(self._window), (spare // 2, spare - spare // 2))))
 
-    def _mel_power(self, frames: tf.Tensor, count: int, fmin: float = 0, fmax: float | None = None) -> tf.Tensor:
-        filters = mel_filters(self.sample_rate, self._window, count, fmin, fmax or self.sample_rate / 2)
-        return tf.square(self._magnitudes(frames)) @ filters.toarray().T
+    def _mel_power(self, samples: tf.Tensor, count: int, fmin: float = 0, fmax: float | None = None) -> tf.Tensor:
+        filters = mel_filters(self.sample_rate, self._window, count, fmin, fmax or self.sample_rate / 2).toarray().T
+        return self._map_frames(lambda frames: tf.square(self._magnitudes(frames)) @ filters, samples, count)
 
-    def _mfcc(self, frames: tf.Tensor, n_mels: int = 128, **band: float) -> tf.Tensor:
+    def _mfcc(self, samples: tf.Tensor, n_mels: int = 128, **band: float) -> tf.Tensor:
         cosines = scipy.fft.dct(np.eye(n_mels), norm="ortho")[:, 1 : self._size]
-        energy = tf.sqrt(tf.reduce_mean(tf.square(frames), 1, keepdims=True))
-        return tf.concat([energy, _decibels(self._mel_power(frames, n_mels, **band)) @ cosines], 1)
+        power = self._map_frames(lambda frames: tf.reduce_mean(tf.square(frames), 1, keepdims=True), samples, 1)
+        return tf.concat([tf.sqrt(power), _decibels(self._mel_power(samples, n_mels, **band)) @ cosines], 1)
 
-    def _log_mel_filterbank(self, frames: tf.Tensor) -> tf.Tensor:
-        return tf.math.log(tf.maximum(self._mel_power(frames, self._size), MEL_FLOOR))
+    def _log_mel_filterbank(self, samples: tf.Tensor) -> tf.Tensor:
+        return tf.math.log(tf.maximum(self._mel_power(samples, self._size), MEL_FLOOR))
 
-    def _log_log_mel_filterbank(self, frames: tf.Tensor) -> tf.Tensor:
-        return _decibels(tf.square(self._log_mel_filterbank(frames)))
+    def _log_log_mel_filterbank(self, samples: tf.Tensor) -> tf.Tensor:
+        return _decibels(tf.square(self._log_mel_filterbank(samples)))
 
-    def _db_mel_filterbank(self, frames: tf.Tensor, min_amp: float = 1e-10, **band: float) -> tf.Tensor:
-        return 20 / math.log(10) * tf.math.log(tf.maximum(self._mel_power(frames, self._size, **band), min_amp))
+    def _db_mel_filterbank(self, samples: tf.Tensor, min_amp: float = 1e-10, **band: float) -> tf.Tensor:
+        return 20 / math.log(10) * tf.math.log(tf.maximum(self._mel_power(samples, self._size, **band), min_amp))
 
-    def _linear_spectrogram(self, frames: tf.Tensor) -> tf.Tensor:
-        return self._magnitudes(frames)[:, 1:]
+    def _linear_spectrogram(self, samples: tf.Tensor) -> tf.Tensor:
+        return self._map_frames(lambda frames: self._magnitudes(frames)[:, 1:], samples, self._size)
 
     def _with_deltas(self, frames: tf.Tensor) -> tf.Tensor:
         """A polynomial's highest derivative is constant, so the frames at the ends share their window's."""
@@ -147,25 +167,22 @@ def features_of(dataset: Dataset | None) -> dict[str, GraphFeatures]:
         for key, extractor in extractors.items():
             if key in dataset.context_frames:
                 raise UserError("--from-audio does not implement 'context_window'.")
-            features[key] = GraphFeatures(extractor, extractor.sample_rate or _sample_rate(dataset, extractor))
+            features[key] = GraphFeatures(extractor, extractor.sample_rate or _sample_rate(dataset))
             log.info("the input %r takes samples at %d Hz.", key, features[key].sample_rate)
     return features
 
 
-def _sample_rate(dataset: Dataset, extractor: ExtractAudioFeatures) -> int:
-    """That of the first clip."""
-    candidates = [dataset]
-    for candidate in candidates:
-        if isinstance(candidate, AudioDataset) and candidate.feature_extractor is extractor:
-            with (clip := candidate.clips[0]).blamed():
-                return decode(clip.store.read(clip.file)).sample_rate
-        candidates += getattr(candidate, "parts", ())
-    raise UserError("the sample rate is not known.", "Set 'sample_rate' in the audio options.")
+def _sample_rate(dataset: Dataset) -> int:
+    if not (rate := dataset.rate_choice.rate()):
+        raise UserError("the sample rate is not known.", "Set 'sample_rate' in the audio options.")
+    return rate
 
 
 def with_audio(signature: Signature, features: Mapping[str, GraphFeatures]) -> Signature:
     """`signature` with samples, [batch, time] or [batch, time, channels], for each data key in `features`."""
     features = {key: each for key, each in features.items() if key in signature.inputs}
+    if not features:
+        return signature
     specs = {}
     for key, each in features.items():
         shape = [None, None, *each.extractor.frame_shape]
@@ -190,6 +207,7 @@ def with_audio(signature: Signature, features: Mapping[str, GraphFeatures]) -> S
             clips = (clip[:length] for clip, length in zip(given[key], given[lengths_key(key)], strict=True))
             frames = [each.extractor.get_audio_features(clip, each.sample_rate) for clip in clips]
             batch |= _padded(key, frames, signature.inputs[key].dtype.name)
+        assert signature.reference
         return signature.reference(batch)
 
     def example(batch: Arrays) -> Arrays:
@@ -201,8 +219,10 @@ def with_audio(signature: Signature, features: Mapping[str, GraphFeatures]) -> S
             given |= _padded(key, [(x * np.sin(np.linspace(1, 9, x.shape[-1]))).T for x in noise], "float32")
         return given
 
-    inputs = {**signature.inputs, **specs}
-    return dataclasses.replace(signature, inputs=inputs, function=function, reference=reference, example=example)
+    inputs, rates = {**signature.inputs, **specs}, {key: each.sample_rate for key, each in features.items()}
+    return dataclasses.replace(
+        signature, inputs=inputs, function=function, reference=reference, example=example, sample_rates=rates
+    )
 
 
 def _padded(key: str, rows: list[np.ndarray], dtype: str) -> Arrays:
