@@ -1,7 +1,14 @@
+import gc
 import os
 
 # Before any test imports TensorFlow, as the command line does it: tests count the lines on the terminal.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+
+def pytest_collection_finish():
+    """Tracing makes millions of objects. By default, the collector would visit all modules again and again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_make_parametrize_id(val, argname):

@@ -1,4 +1,4 @@
-"""The examples of the manual work, and its links lead somewhere."""
+"""The examples of the manual work, its links lead somewhere, and its generated pages are current."""
 
 import re
 import shlex
@@ -8,15 +8,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
+import write_reference
 from audio_files import encoded, signal, write_files
 from nets import Net, assert_close, sequences
+from rasr_models import cheap_checks
 
 from returnn_tf import native_ops
 from returnn_tf.cli import main
 from returnn_tf.network.spec import LAYERS, LOSSES
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def blocks(page, language="python"):
@@ -29,9 +31,8 @@ def net_of(text):
     return Net(names["network"], extern_data=names["extern_data"])
 
 
-CONFIGS = [
-    block for page in ("README.md", "docs/layers.md", "docs/loops.md", "docs/losses.md") for block in blocks(page)
-]
+CONFIG_PAGES = ["README.md", "docs/guide/layers.md", "docs/guide/loops.md", "docs/guide/losses.md"]
+CONFIGS = [block for page in CONFIG_PAGES for block in blocks(page) if "network = " in block]
 
 
 @pytest.mark.parametrize("text", CONFIGS, ids=range(len(CONFIGS)))
@@ -39,24 +40,37 @@ def test_config_builds(text):
     assert net_of(text).params
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("index", "name"), [(0, "speech"), (1, "lm")])
 def test_first_model(index, name, tmp_path, monkeypatch):
-    files = {f"{name}.config": blocks("docs/first-model.md")[index], "words.txt": "</s>\n<unk>\na\nb\n"}
+    files = {f"{name}.config": blocks("docs/guide/first-model.md")[index], "words.txt": "</s>\n<unk>\na\nb\n"}
     for part in ("train", "dev"):
         files[f"{part}.txt"] = "a b\nb a c\n"
         for number, text in enumerate(["ab", "b"]):
             files |= {f"{part}/{number}.wav": encoded(signal(2000 + 500 * number)), f"{part}/{number}.txt": text}
     monkeypatch.chdir(write_files(tmp_path, files))
-    for command in blocks("docs/first-model.md", "sh")[index].splitlines():
+    for command in blocks("docs/guide/first-model.md", "sh")[index].splitlines():
         assert main([*shlex.split(command)[1:], "++num_epochs", "1"]) == 0, command
     assert (tmp_path / name / "saved" / "saved_model.pb").exists()
     assert name == "lm" or len((tmp_path / "speech/dev.txt").read_bytes().split(b"\n")) == 3
 
 
+@pytest.mark.slow
+def test_language_model_for_rasr(tmp_path, monkeypatch):
+    files = {"lm.config": blocks("docs/guide/rasr.md")[0], "words.txt": "</s>\n<unk>\na\nb\n"}
+    monkeypatch.chdir(write_files(tmp_path, files | dict.fromkeys(["train.txt", "dev.txt"], "a b\nb a c\n")))
+    [commands] = [block for block in blocks("docs/guide/rasr.md", "sh") if "lm.config" in block]
+    with cheap_checks(monkeypatch):
+        for command in commands.splitlines():
+            assert main(shlex.split(command)[1:]) == 0, command
+    assert "state-manager.type = transformer" in (tmp_path / "lm/onnx/rasr/lm.config").read_text()
+    assert "state-lengths" in (tmp_path / "lm/graph.meta.config").read_text()
+
+
 def test_own_layer_and_loss(monkeypatch):
     for registry in (LAYERS, LOSSES):
         monkeypatch.setattr(registry, "_entries", dict(registry._entries))
-    (pool, regression), batch = map(net_of, blocks("docs/extending.md")), sequences()
+    (pool, regression), batch = map(net_of, blocks("docs/internals/extending.md")), sequences()
     weights = [np.exp(each["data"] @ pool.params["output/query"]) for each in batch]
     assert_close(pool(batch, 9).output, [w @ each["data"] / w.sum() for w, each in zip(weights, batch, strict=True)])
     x, params = np.concatenate([each["data"] for each in batch]), regression.params
@@ -64,9 +78,10 @@ def test_own_layer_and_loss(monkeypatch):
     assert regression(batch, 9).objective == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not native_ops.library_path(), reason="there is no compiler")
 def test_own_native_op(tmp_path):
-    (tmp_path / "count.cc").write_text(*blocks("docs/extending.md", "cpp"))
+    (tmp_path / "count.cc").write_text(*blocks("docs/internals/extending.md", "cpp"))
     native = ROOT / "native_ops"
     sources = [
         tmp_path / "count.cc",
@@ -78,7 +93,39 @@ def test_own_native_op(tmp_path):
     assert count.numpy().tolist() == [2, 0]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors(page):
+    """Those of its headings, as a code host makes them."""
+    headings = re.findall(r"^#+ (.*)", re.sub(r"\]\(.*?\)", "", prose(page)), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    broken = []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append((path, anchor))
+    assert broken == []
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page.name != "CHANGELOG.md"], ids=lambda page: page.name)
+def test_the_source_paths_that_a_page_names_exist(page):
+    paths = re.findall(r"`((?:returnn_tf|layers|datasets|native_ops|tests|tools)/[\w./-]*(?:/|\.\w+))`", prose(page))
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_each_page_is_in_the_readme_and_in_the_site():
+    readme, navigation = (ROOT / "README.md").read_text(), (ROOT / "mkdocs.yml").read_text()
+    pages = [page.relative_to(ROOT / "docs").as_posix() for page in ROOT.glob("docs/**/*.md")]
+    assert [page for page in pages if f"(docs/{page})" not in readme or f" {page}" not in navigation] == []
+
+
+@pytest.mark.parametrize("name", write_reference.PAGES)
+def test_generated_page_is_current(name):
+    is_current = (write_reference.FOLDER / name).read_text() == write_reference.PAGES[name]()
+    assert is_current, "run `make reference`"

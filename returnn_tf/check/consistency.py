@@ -9,9 +9,10 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 import numpy as np
 
 from returnn_tf.base import UserError
+from returnn_tf.check.beam_search import check_beam_search
 from returnn_tf.check.probe import Probe, Reading, differ, loops_of
 from returnn_tf.check.report import Outcome, Status
-from returnn_tf.engine.model import Model
+from returnn_tf.engine.model import ModelRuntime
 from returnn_tf.export.samples import Sample
 from returnn_tf.network import SEARCH, Mode
 from returnn_tf.network.graph import Node, Role
@@ -22,11 +23,11 @@ __all__ = ["check_batching", "check_loops", "check_search"]
 _Pairs = Iterator[tuple[dict[str, np.ndarray], dict[str, np.ndarray]]]
 """Values of layers, by name, that should be equal."""
 
-_MASK = "Set mask_padding = True. A model that was trained without it then gives slightly other results."
+_MASK = "Remove mask_padding = False. A model that was trained with it then gives other results in batches."
+_READERS_OF_PADDING = ["conv", "transposed_conv", "pool", "window", "pad", "stft", "batch_norm"]
 _BATCHING_FIXES = {
-    **dict.fromkeys(["conv", "transposed_conv", "pool", "window", "pad", "stft"], _MASK),
-    **dict.fromkeys(["reduce", "softmax_over_spatial"], "Remove 'use_time_mask': False, and do not reduce over 'B'."),
-    "batch_norm": "Set 'masked_time': True and 'use_sample': 0, or mask_padding = True.",
+    **dict.fromkeys(_READERS_OF_PADDING, _MASK),
+    **dict.fromkeys(["reduce", "softmax_over_spatial"], "Do not turn its mask off, and do not reduce over the batch."),
     "eval": "Its code must leave out padded frames, by the lengths in source(0, as_data=True), and not mix sequences.",
 }
 _LOOP_FIXES = {
@@ -68,10 +69,10 @@ def check_loops(probe: Probe, samples: Sequence[Sample]) -> Outcome:
     return _finding(node, "gives other values on all steps at once than step by step", fix)
 
 
-def check_search(model: Model, nodes: Sequence[Node], sample: Sample) -> Outcome:
+def check_search(model: ModelRuntime, nodes: Sequence[Node], sample: Sample) -> Outcome:
     """The scores along each hypothesis must be those that the network gives with it as the target."""
     if not (choices := [node.path for node in nodes if node.spec.name == "choice" and node.owner]):
-        return Outcome(Status.SKIPPED, "there is no 'choice' layer")
+        return check_beam_search(model, sample)
     trained = {node.path for node in nodes}
     nodes = [node for node in model.resolve(SEARCH, choices).nodes if node.path in choices]
     outputs = [*choices, *(repr(source) for node in nodes for source in node.sources)]
@@ -109,7 +110,7 @@ def check_search(model: Model, nodes: Sequence[Node], sample: Sample) -> Outcome
     return _finding(node, fault, _LOOP_FIXES.get(node.spec.name, fix))
 
 
-def _forced(model: Model, outputs: Sequence[str], trained: Collection[str]) -> Probe:
+def _forced(model: ModelRuntime, outputs: Sequence[str], trained: Collection[str]) -> Probe:
     """The network that follows a target. Layers that training leaves out were never meant for all steps at once."""
     layers = (node for node in model.resolve(Mode(losses=True), outputs).nodes if node.role is Role.LAYER)
     in_loop = any(node.owner and node.path not in trained for node in layers)

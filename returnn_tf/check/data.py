@@ -12,20 +12,20 @@ import numpy as np
 
 from returnn_tf.check.lengths import LossLengths
 from returnn_tf.check.report import Outcome, Status
-from returnn_tf.datasets.feed import Feed
+from returnn_tf.datasets.batching.feed import Feed
 from returnn_tf.engine.data import Source
 from returnn_tf.engine.model import Step
 from returnn_tf.export.samples import Sample, padded, random_samples, unpadded
 from returnn_tf.tensor import Dim, Template
 
-__all__ = ["Survey", "invented_samples"]
+__all__ = ["DryRun", "invented_samples"]
 
 _SECONDS = 4
 _TOLERATED_SHARE = 0.05
 _LABELS, _FRAMES, _SAMPLES = np.array([7, 9, 5]), np.array([37, 50, 26]), np.array([6100, 8000, 4300])
 
 
-class Survey:
+class DryRun:
     """Reads the first epoch as training would, for a few seconds. `samples` are short ones of different lengths."""
 
     def __init__(self, source: Source, step: Step, lengths: LossLengths) -> None:
@@ -34,6 +34,7 @@ class Survey:
         self._has_ctc = any(pairing.is_ctc for pairing in lengths.pairings)
         self._seen, self._is_whole = 0, True
         by_size: dict[int, Sample] = {}
+        source.dataset.use_keys(step.templates)
         source.dataset.init_seq_order(1)
         options = dataclasses.replace(source.options, whole_sequences=step.needs_whole_sequences)
         feed, deadline = Feed(source.dataset, step.templates, options), time.monotonic() + _SECONDS

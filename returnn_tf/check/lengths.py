@@ -10,8 +10,7 @@ import tensorflow as tf
 
 from returnn_tf.base import Config
 from returnn_tf.engine.model import run_context
-from returnn_tf.engine.networks import AnyGraph, build_on
-from returnn_tf.network import Network, ShapeStore
+from returnn_tf.network import Graph, Network, ShapeStore, build_on
 from returnn_tf.network.graph import Node, Ref, Role
 from returnn_tf.tensor import Dim, Template, Tensor, batch_dim, feed_spec, ops
 
@@ -29,7 +28,7 @@ class Pairing(NamedTuple):
 class LossLengths:
     """For each pairing and sequence of a batch: the frames that the layer has and those that its target needs."""
 
-    def __init__(self, config: Config, graph: AnyGraph, templates: Mapping[str, Template]) -> None:
+    def __init__(self, config: Config, graph: Graph, templates: Mapping[str, Template]) -> None:
         self.pairings: list[Pairing] = []
         self._keys = list(spec := feed_spec(templates))
 
@@ -48,7 +47,7 @@ class LossLengths:
             zip(self.pairings, map(np.asarray, self._function(*(batch[key] for key in self._keys))), strict=True)
         )
 
-    def _measure(self, graph: AnyGraph, network: Network) -> Iterator[tf.Tensor]:
+    def _measure(self, graph: Graph, network: Network) -> Iterator[tf.Tensor]:
         for node in graph.nodes:
             refs, ctc = _operands(node)
             if len(refs) != 2 or node.owner:

@@ -11,15 +11,13 @@ import numpy as np
 import tensorflow as tf
 
 from returnn_tf.base import UserError
-from returnn_tf.engine.model import Model, Step
-from returnn_tf.engine.networks import AnyGraph
-from returnn_tf.engine.passes import explain
+from returnn_tf.engine.model import ModelRuntime
 from returnn_tf.export.samples import Sample, padded
 from returnn_tf.network import Graph, Mode, Network
 from returnn_tf.network.graph import Node, Role
-from returnn_tf.tensor import RunContext, Template, Tensor, batch_dim, ops
+from returnn_tf.tensor import RunContext, Target, Template, Tensor, batch_dim, ops
 
-__all__ = ["Probe", "Reading", "differ", "loops_of", "run_step"]
+__all__ = ["Probe", "Reading", "differ", "loops_of"]
 
 _TOLERANCE = 2e-4
 
@@ -39,31 +37,32 @@ class Probe:
     With `in_loop`, no layer is moved out of a loop. Without `has_losses`, a mode's losses are built but not computed.
     """
 
-    model: Model
+    model: ModelRuntime
     mode: Mode
     outputs: Sequence[str] | None = None
     train: bool = False
     in_loop: bool = False
     has_losses: bool = True
     is_deep: bool = False
+    target: Target | None = None
 
     def __post_init__(self) -> None:
         self.graph = self.model.resolve(self.mode, self.outputs, train=self.train)
         for node in loops_of(self.graph) if self.in_loop else ():
             node.options["optimize_move_layers_out"] = False
-        self._step = self.model.compile(self.graph, self._fetch, train=self.train)
+        self._step = self.model.compile(self.graph, self._fetch, train=self.train, target=self.target)
         self.templates = self._step.templates
         self._readings: dict[tuple[int, ...], tuple[list[Sample], Reading]] = {}
 
     def deepened(self) -> Probe:
         """One that reads all layers, if possible also those in loops."""
-        if self._looped and isinstance(self.graph, Graph):
+        if self._looped:
             with contextlib.suppress(UserError):
                 return dataclasses.replace(self, outputs=[*self.graph.refs, *self._looped], is_deep=True)
         return dataclasses.replace(self, is_deep=True)
 
     def __call__(self, batch: Mapping[str, tf.Tensor]) -> Reading:
-        sums, fetched = run_step(self.model, self._step, batch)
+        sums, fetched = self.model.run(self._step, batch)
         losses = {name: float(total) for (kind, name), total in sums.items() if kind == "score"}
         values, lengths = ({name: each[name].numpy() for name in self.names} for each in fetched)
         return Reading(values, lengths, losses)
@@ -76,7 +75,9 @@ class Probe:
         return self._readings[key][1]
 
     def node(self, name: str) -> Node:
-        return self._nodes[name]
+        """A layer by its path, or by the name of its loss."""
+        with_loss = {node.loss_name: node.sources[0].node for node in self.graph.nodes if node.loss_name}
+        return self._nodes[name] if name in self._nodes else with_loss[name]
 
     def first_non_finite(self, batch: Mapping[str, tf.Tensor]) -> Node | None:
         """The first layer with a NaN or, if none has one, with an infinite value. Extern data counts as a layer."""
@@ -92,7 +93,7 @@ class Probe:
         self._nodes = {node.path: node for node in graph.nodes if node.role in (Role.LAYER, Role.DATA)}
         self._looped = _looped_layers(self._nodes, network.layers)
         outputs = {repr(node.sources[0]) for node in graph.nodes if node.role is Role.LOSS}
-        outputs |= set(graph.refs if isinstance(graph, Graph) else graph.outputs.data)
+        outputs |= set(graph.refs)
         if self.is_deep:
             outputs |= {path for path, node in self._nodes.items() if not node.owner}
         data = [path for path, node in self._nodes.items() if node.role is Role.DATA]
@@ -102,16 +103,7 @@ class Probe:
         return [{name: each[index] for name, each in read.items()} for index in (0, 1)]
 
 
-def run_step(model: Model, step: Step, batch: Mapping[str, tf.Tensor]) -> tuple[Any, Any]:
-    """The loss sums and what was fetched. No state is left over from an earlier batch."""
-    model.store.begin_epoch()
-    try:
-        return step.function(batch, tf.constant(model.steps_done, tf.int64))
-    except tf.errors.OpError as error:
-        raise explain(error) from error
-
-
-def loops_of(graph: AnyGraph) -> list[Node]:
+def loops_of(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if node.spec.name == "rec" and node.body]
 
 

@@ -6,13 +6,13 @@ import numpy as np
 import tensorflow as tf
 
 from returnn_tf.base import Config, UserError
-from returnn_tf.check.probe import Probe, run_step
-from returnn_tf.engine.checkpoints import Checkpoint
+from returnn_tf.check.probe import Probe
+from returnn_tf.engine.checkpoints.files import Checkpoint
 from returnn_tf.engine.devices import select_device
-from returnn_tf.engine.divergence import FailedStep
-from returnn_tf.engine.model import Model
-from returnn_tf.engine.team import Team
-from returnn_tf.engine.updater import Updater
+from returnn_tf.engine.model import ModelRuntime
+from returnn_tf.engine.optim.backends import updater_for
+from returnn_tf.engine.optim.divergence import FailedStep
+from returnn_tf.engine.strategy import Strategy
 from returnn_tf.network import Mode, Network
 from returnn_tf.tensor import RunContext
 
@@ -22,20 +22,25 @@ __all__ = ["replay"]
 def replay(config: Config, prefix: str | None = None) -> tuple[bool, str]:
     """Whether anything is not finite in the step saved as `prefix` (by default the newest), and a report."""
     select_device(config)
-    if not (checkpoint := Checkpoint.named(prefix) if prefix else FailedStep.newest(config.value("model", ""))):
+    with config.temporarily():
+        return _replay(config, prefix)
+
+
+def _replay(config: Config, prefix: str | None) -> tuple[bool, str]:
+    if not (checkpoint := Checkpoint.named(prefix) if prefix else FailedStep.newest(config.settings.model or "")):
         raise UserError(
-            f"model = {config.value('model')!r} has no saved step.", "Training saves one when a loss is NaN."
+            f"model = {config.settings.model!r} has no saved step.", "Training saves one when a loss is NaN."
         )
     step = FailedStep.load(checkpoint)
-    (team := Team()).rank = step.replica  # for the same dropout
-    model = Model(config, checkpoint, checkpoint.epoch, team)
+    (strategy := Strategy()).rank = step.replica  # for the same dropout
+    model = ModelRuntime(config, checkpoint, checkpoint.epoch, strategy)
     probe = Probe(model, Mode(losses=True), train=True).deepened()
     finding = _in_parameters(model) or _in_layers(probe, step) or _in_gradients(model, step)
     head = f"Step {model.steps_done + 1} of epoch {checkpoint.epoch}, from {checkpoint.prefix}:"
     return bool(finding), f"{head}\n{finding or 'All losses and gradients are finite this time.'}"
 
 
-def _in_parameters(model: Model) -> str | None:
+def _in_parameters(model: ModelRuntime) -> str | None:
     for name, param in model.store.trainable.items():
         if not np.isfinite(param.numpy()).all():
             return (
@@ -57,9 +62,9 @@ def _in_layers(probe: Probe, step: FailedStep) -> str | None:
     return f"All layers are finite, but the loss of {broken[0]!r} is {reading.losses[broken[0]]}."
 
 
-def _in_gradients(model: Model, step: FailedStep) -> str | None:
+def _in_gradients(model: ModelRuntime, step: FailedStep) -> str | None:
     model.config.set("tf_amp", None)  # An overflow under the loss scale is no fault.
-    updater, places = Updater(model.config), {}
+    updater, places = updater_for(model.config, model.module), {}
 
     def norms(run: RunContext, network: Network) -> dict[str, tf.Tensor]:
         places.update({name: node.where for name, node in network.owners.items()})
@@ -67,7 +72,7 @@ def _in_gradients(model: Model, step: FailedStep) -> str | None:
         return {name: tf.linalg.global_norm([gradient]) for name, gradient in gradients.items()}
 
     traced = model.compile(model.resolve(Mode(losses=True), train=True), norms, train=True)
-    _, found = run_step(model, traced, step.batch_for(traced.templates))
+    _, found = model.run(traced, step.batch_for(traced.templates))
     if broken := [name for name in places if not np.isfinite(found.get(name, 0.0))]:
         return (
             f"The losses are finite, but not the gradient of {broken[-1]!r}.\n"

@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping
 import tensorflow as tf
 
 from returnn_tf.base.errors import located
-from returnn_tf.check.probe import Probe, run_step
+from returnn_tf.check.probe import Probe
 from returnn_tf.check.report import Outcome, Status
-from returnn_tf.engine.model import Model, trace
+from returnn_tf.engine.model import ModelRuntime, trace
 from returnn_tf.engine.networks import Networks
+from returnn_tf.engine.optim.backends import updater_for
 from returnn_tf.engine.stages import Stage, Stages
-from returnn_tf.engine.updater import Updater
 from returnn_tf.export.samples import Sample, padded
 from returnn_tf.network import Mode, Network, ShapeStore
 from returnn_tf.tensor import RunContext
@@ -23,11 +23,11 @@ __all__ = ["TrainingStep", "check_stages"]
 _GUARD = "Look there, and just after it, for a log, root or division that can meet 0, and for data that is not finite."
 
 
-def check_stages(model: Model, last_epoch: int) -> Outcome:
+def check_stages(model: ModelRuntime, last_epoch: int) -> Outcome:
     """Build each different network that training would go through."""
     config, stages, count = model.config, Stages(model.config), 0
     last, previous = _layers_alone(model.stage), None
-    with stages.left():
+    with config.temporarily():
         for epoch in range(1, last_epoch + 1):
             stage = _layers_alone(stages[epoch])
             if previous and stage.has_network_of(previous):
@@ -50,8 +50,8 @@ def _layers_alone(stage: Stage) -> Stage:
 class TrainingStep:
     """The real step, with the real optimizer. Running it changes the model."""
 
-    def __init__(self, model: Model) -> None:
-        self._model, self._updater = model, Updater(model.config)
+    def __init__(self, model: ModelRuntime) -> None:
+        self._model, self._updater = model, updater_for(model.config, model.module)
         self.graph = model.resolve(Mode(losses=True), train=True)
         self.step = model.compile(self.graph, self._minimize, train=True)
 
@@ -61,9 +61,9 @@ class TrainingStep:
         gradients = self._updater.minimize(run, params, network.owners)
         return {name: tf.linalg.global_norm([gradient]) for name, gradient in gradients.items()}
 
-    def outcomes(self, samples: list[Sample], new_model: Callable[[], Model]) -> dict[str, Outcome]:
+    def outcomes(self, samples: list[Sample], new_model: Callable[[], ModelRuntime]) -> dict[str, Outcome]:
         batch = padded(samples, self.step.templates)
-        sums, fetched = run_step(self._model, self.step, batch)
+        sums, fetched = self._model.run(self.step, batch)
         losses = {name: float(total) for (kind, name), total in sums.items() if kind == "score"}
         if broken := [name for name, loss in losses.items() if not math.isfinite(loss)]:
             node = Probe(new_model(), Mode(losses=True), train=True).deepened().first_non_finite(batch)

@@ -8,37 +8,52 @@ from typing import NoReturn
 
 from returnn_tf import __version__
 from returnn_tf.base import UserError
+from returnn_tf.base.command_line import FLAGS, OVERRIDES_HELP, split_overrides, split_settings
+from returnn_tf.cli.tools import TOOLS
 from returnn_tf.recipes import RECIPES
 
-__all__ = ["parse_arguments"]
+__all__ = ["add_overwrite_flag", "parse_arguments"]
 
-_OVERRIDES = "Any setting of the config can be changed with ++key value, as in ++num_epochs 3."
 _COMMANDS = """other commands (each has its own --help):
   returnn-tf summary CONFIG   list the network's layers and parameters
   returnn-tf check CONFIG     test the model in seconds, before training it
   returnn-tf launch CONFIG    train with several workers on this machine
   returnn-tf replay CONFIG    find where the NaN that stopped a run arose
-  returnn-tf export CONFIG    write the trained model as a SavedModel
-  returnn-tf demo NAME        train and score a ready-made model"""
+  returnn-tf export CONFIG    write the trained model as a SavedModel or as ONNX
+  returnn-tf doctor           describe this machine, and test and time its GPU
+  returnn-tf demo NAME        train and score a ready-made model
+
+tools:""" + "".join(f"\n  returnn-tf {name:<23}{description}" for name, description in TOOLS.items())
 
 
 class _Parser(argparse.ArgumentParser):
     def __init__(self, command: str, description: str, epilog: str = "") -> None:
         super().__init__(
             prog=f"returnn-tf {command}".strip(),
-            description=f"{description}\n{_OVERRIDES}",
+            description=f"{description}\n{OVERRIDES_HELP}",
             epilog=epilog,
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
 
     def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}.", f"See `{self.prog} --help`. {_OVERRIDES}", "the command line")
+        raise UserError(f"{message}.", f"See `{self.prog} --help`. {OVERRIDES_HELP}", "the command line")
+
+
+def add_overwrite_flag(parser: argparse.ArgumentParser) -> None:
+    """For each command and tool that writes. Hand `arguments.overwrite` to `outputs.claimed`."""
+    parser.add_argument("--overwrite", action="store_true", help="replace output files that exist already")
 
 
 def _run_parser() -> _Parser:
     parser = _Parser("", "Run the task of a RETURNN config: train, eval, forward, search or compute_priors.", _COMMANDS)
     parser.add_argument("configs", nargs="+", metavar="CONFIG", help="a Python config; several are run in turn")
+    add_overwrite_flag(parser)
     parser.add_argument("-V", "--version", action="version", version=f"returnn-tf {__version__}")
+    flags = parser.add_argument_group("the flags of rnn.py")  # for the help alone: `split_settings` takes them out
+    flags.add_argument("--config", help="one more CONFIG")
+    for forms, key in FLAGS.items():
+        flags.add_argument(*forms, metavar="X", help=f"++{key} X")
+    parser.usage, parser.allow_abbrev = "%(prog)s CONFIG [CONFIG ...] [FLAG ...] [++key value ...]", False
     return parser
 
 
@@ -48,6 +63,7 @@ def _summary_parser() -> _Parser:
     parser.add_argument("--epoch", type=int, metavar="N", help="the network of this epoch (default: the last)")
     parser.add_argument("--search", action="store_true", help="the network of a search, and not of training")
     parser.add_argument("--draw", metavar="FILE", help="also draw it, as .svg or for Graphviz as .dot")
+    add_overwrite_flag(parser)
     forms = parser.add_mutually_exclusive_group()
     forms.add_argument("--json", action="store_true", help="print JSON, and nothing else, to stdout")
     forms.add_argument("--net-dict", action="store_true", help="print an rf model as a config with layer dicts")
@@ -67,6 +83,7 @@ def _launch_parser() -> _Parser:
     parser = _Parser("launch", "Train or evaluate with several workers on this machine, which share out its GPUs.")
     parser.add_argument("configs", nargs="+", metavar="CONFIG")
     parser.add_argument("-n", "--workers", type=int, required=True, metavar="N", help="the number of processes")
+    add_overwrite_flag(parser)
     return parser
 
 
@@ -78,9 +95,11 @@ def _replay_parser() -> _Parser:
 
 
 def _export_parser() -> _Parser:
-    parser = _Parser("export", "Write the trained model as a SavedModel, and check that in a fresh process.")
+    parser = _Parser("export", "Write the trained model as a SavedModel or as ONNX, and check that in a fresh process.")
     parser.add_argument("configs", nargs="+", metavar="CONFIG")
     parser.add_argument("--output", required=True, metavar="DIR", help="a new or empty folder")
+    parser.add_argument("--format", choices=["saved_model", "onnx"], default="saved_model")
+    parser.add_argument("--overwrite", action="store_true", help="replace an earlier export in that folder")
     parser.add_argument(
         "--signatures",
         type=lambda text: text.split(","),
@@ -89,6 +108,8 @@ def _export_parser() -> _Parser:
     )
     parser.add_argument("--native-ops", action="store_true", help="use our faster ops, and ship their library")
     parser.add_argument("--from-audio", action="store_true", help="take samples, and make the features in the graph")
+    parser.add_argument("--weights", choices=["float32", "int8"], help="for ONNX: the type of the large matrices")
+    parser.add_argument("--no-rasr", dest="rasr", action="store_const", const=False, help="for ONNX: no files for RASR")
     return parser
 
 
@@ -101,6 +122,15 @@ def _demo_parser() -> _Parser:
     return parser
 
 
+def _doctor_parser() -> _Parser:
+    statuses = "Exit status 0: all is well. 1: a card is unusable, a library is missing, or a result is wrong."
+    parser = _Parser(
+        "doctor", "Print versions and devices, compare the GPU's ops with the CPU's, and time them.", statuses
+    )
+    parser.add_argument("--quick", action="store_true", help="use small inputs, whose times mean little")
+    return parser
+
+
 _SUBCOMMANDS = {
     "summary": _summary_parser,
     "check": _check_parser,
@@ -108,28 +138,18 @@ _SUBCOMMANDS = {
     "replay": _replay_parser,
     "export": _export_parser,
     "demo": _demo_parser,
+    "doctor": _doctor_parser,
 }
 
 
 def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
     """The options, with `command` ("run" for a bare config) and `overrides` (the text of each ++key)."""
-    rest, overrides = _split_overrides(words)
+    rest, overrides = split_overrides(words)
     command = rest.pop(0) if rest and rest[0] in _SUBCOMMANDS else "run"
+    if command == "run":
+        rest, overrides = split_settings(words)
     parser = _SUBCOMMANDS.get(command, _run_parser)()
-    return parser.parse_args(rest, argparse.Namespace(command=command, overrides=overrides))
-
-
-def _split_overrides(words: Sequence[str]) -> tuple[list[str], dict[str, str]]:
-    rest, overrides = [], {}
-    remaining = iter(words)
-    for word in remaining:
-        if not word.startswith("++"):
-            rest.append(word)
-            continue
-        key, equals, inline = word[2:].partition("=")
-        value = inline if equals else next(remaining, None)
-        if not key or value is None or value.startswith("++"):
-            raise UserError(f"{word} needs a key and a value.", _OVERRIDES, "the command line")
-        # Upstream's users write a negative number as +-1.
-        overrides[key] = value[1:] if value.startswith("+-") else value
-    return rest, overrides
+    arguments = parser.parse_args(rest, argparse.Namespace(command=command, overrides=overrides))
+    if command in ("run", "launch") and arguments.overwrite:
+        overrides["overwrite_outputs"] = "True"
+    return arguments

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import ctypes
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 
 from returnn_tf.base import UserError
@@ -20,6 +22,7 @@ __all__ = ["free_addresses", "launch", "tf_config"]
 
 _SECONDS_PER_POLL = 0.1
 _GRACE_SECONDS = 20.0
+_PR_SET_PDEATHSIG = 1  # of prctl(2)
 
 
 def launch(num_workers: int, configs: Sequence[str], overrides: Mapping[str, str]) -> int:
@@ -29,12 +32,13 @@ def launch(num_workers: int, configs: Sequence[str], overrides: Mapping[str, str
     for path in configs:
         compile_config(path)
     words = [*map(os.path.abspath, configs), *(f"++{key}={value}" for key, value in overrides.items())]
+    command = [sys.executable, "-m", "returnn_tf", *words]
     addresses, workers = free_addresses(num_workers), []
     with StopSignals() as signals:
         try:
             for rank in range(num_workers):
                 environment = {**os.environ, "TF_CONFIG": tf_config(addresses, rank)}
-                workers.append(subprocess.Popen([sys.executable, "-m", "returnn_tf", *words], env=environment))
+                workers.append(subprocess.Popen(command, env=environment, preexec_fn=_dying_with_this_process()))
             return _supervise(workers, signals)
         finally:
             for worker in workers:
@@ -42,9 +46,26 @@ def launch(num_workers: int, configs: Sequence[str], overrides: Mapping[str, str
                 worker.wait()
 
 
+def _dying_with_this_process() -> Callable[[], None] | None:
+    """A function for a new child to call. The system then kills the child when this process ends, even by SIGKILL."""
+    if sys.platform != "linux":
+        return None  # Several workers refuse to start there.
+    parent, prctl = os.getpid(), ctypes.CDLL(None).prctl
+
+    def tie_to_parent() -> None:
+        prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        if os.getppid() != parent:  # It has ended already.
+            os._exit(1)
+
+    return tie_to_parent
+
+
 def free_addresses(count: int) -> list[str]:
+    """Addresses on this machine that are not in use. They name the workers, and tell this job from others."""
     with ExitStack() as held:
-        sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        sockets = [held.enter_context(socket.socket()) for _ in range(count)]
+        for each in sockets:
+            each.bind(("127.0.0.1", 0))
         return [f"127.0.0.1:{each.getsockname()[1]}" for each in sockets]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
 import importlib
 import os
@@ -12,11 +13,15 @@ from contextlib import ExitStack, contextmanager
 from returnn_tf import compat
 from returnn_tf.base import Config
 from returnn_tf.base.config import compile_config
+from returnn_tf.base.cpus import limit_tensorflow_threads
 from returnn_tf.base.files import PathLike
 from returnn_tf.base.memory import keep_freed_memory
 from returnn_tf.base.process import redirected_descriptor
 
-__all__ = ["config_blamed", "import_tensorflow_quietly", "load_config"]
+__all__ = ["import_tensorflow_quietly", "load_config"]
+
+_EXTRAS = ("jax", "keras.src.optimizers", "scipy.sparse")
+"""TensorFlow imports these if it can, for Keras and for LiteRT."""
 
 
 def load_config(paths: Sequence[PathLike], overrides: Mapping[str, str]) -> Config:
@@ -26,18 +31,7 @@ def load_config(paths: Sequence[PathLike], overrides: Mapping[str, str]) -> Conf
     keep_freed_memory()
     import_tensorflow_quietly()
     compat.install()
-    return compat.ShellConfig.from_files(paths, overrides)
-
-
-@contextmanager
-def config_blamed() -> Iterator[None]:
-    """Report an exception from a function of the config that the block loads as a mistake at its line."""
-    try:
-        yield
-    except Exception as error:
-        if (config := compat.ShellConfig.newest) and (blamed := config.blame(error)):
-            raise blamed from error
-        raise
+    return compat.load_config(paths, overrides)
 
 
 def import_tensorflow_quietly() -> None:
@@ -45,7 +39,8 @@ def import_tensorflow_quietly() -> None:
     is_loud = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "0"
     if "tensorflow" in sys.modules:
         return
-    with _objects_kept_for_good(), _keras_left_for_later(), ExitStack() as stack:
+    limit_tensorflow_threads()
+    with _objects_kept_for_good(), _extras_left_for_later(), ExitStack() as stack:
         if is_loud:
             importlib.import_module("tensorflow")
         else:  # Some releases complain about CUDA while loading, before they read that variable.
@@ -63,13 +58,16 @@ def _objects_kept_for_good() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+        atexit.register(gc.freeze)  # Nor is a traced graph worth collecting then.
 
 
 @contextmanager
-def _keras_left_for_later() -> Iterator[None]:
-    """TensorFlow tries to import this module, which brings SciPy and Matplotlib. `tf.keras` still loads on use."""
-    sys.modules["keras.src.optimizers"] = None  # type: ignore[assignment]
+def _extras_left_for_later() -> Iterator[None]:
+    """Keep TensorFlow from importing the `_EXTRAS`. They, and `tf.keras`, still load when something else wants them."""
+    hidden = [name for name in _EXTRAS if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:
         yield
     finally:
-        del sys.modules["keras.src.optimizers"]
+        for name in hidden:
+            del sys.modules[name]

@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import re
-import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from returnn_tf.api import Model
 from returnn_tf.base import UserError
-from returnn_tf.base.files import read_text, write_text
-from returnn_tf.base.literals import read_literal
+from returnn_tf.base.files import read_text
 from returnn_tf.base.log import RESULT, log
-from returnn_tf.engine.error_rate import edit_distances
-from returnn_tf.recipes.catalogue import RunConfig
+from returnn_tf.base.outputs import write_text
+from returnn_tf.base.text import split_lines, split_words, trim
+from returnn_tf.engine.reporting.error_rate import edit_distances
+from returnn_tf.recipes.catalogue import Experiment
 
 __all__ = ["Utterance", "prepare", "run", "word_errors"]
 
 _EVERY_NTH_SPEAKER_IS_DEV = 10
 _NUM_EXAMPLES = 8
 _AUDIO_SUFFIXES = ".flac", ".wav", ".sph"
-_TRANSCRIPTION = re.compile(r"(?:<S>)?(?P<words>.*?)(?:</S>)?\s*\((?P<name>[^()\s]+)\)")
+_TRANSCRIPTION = re.compile(r"(?:<S>)?(?P<words>.*?)(?:</S>)?\s*\((?P<name>[^()\s]+)\)", re.ASCII)
 
 
 class Utterance(NamedTuple):
@@ -28,15 +29,14 @@ class Utterance(NamedTuple):
     words: list[str]
 
 
-def run(config: Path, run_config: RunConfig, corpus: Path) -> None:
+def run(experiment: Experiment, corpus: Path) -> None:
     """Train, then recognise and score the dev and the test set."""
-    parts = prepare(corpus, config.parent)
+    folder = experiment.config.parent
+    parts = prepare(corpus, folder)
     sizes = ", ".join(f"{len(utterances)} {name}" for name, utterances in parts.items())
-    log.info("AN4, by Carnegie Mellon University: %s utterances, listed in %s", sizes, config.parent)
-    start = time.monotonic()
-    run_config(config, {"task": "train"})
-    log.info("training took %.0f s", time.monotonic() - start)
-    guesses = {name: _recognise(config, run_config, name) for name in ("dev", "test")}
+    log.info("AN4, by Carnegie Mellon University: %s utterances, listed in %s", sizes, folder)
+    model = experiment.train()
+    guesses = {name: _recognise(model, name) for name in ("dev", "test")}
     log.log(RESULT, "some test utterances, as spoken and as recognised:")
     for file, words in parts["test"][:: -(-len(parts["test"]) // _NUM_EXAMPLES)]:
         log.log(RESULT, "  %s\n  %s\n", " ".join(words), " ".join(guesses["test"][file]))
@@ -46,7 +46,10 @@ def run(config: Path, run_config: RunConfig, corpus: Path) -> None:
 
 
 def prepare(corpus: Path, folder: Path) -> dict[str, list[Utterance]]:
-    """Write the lists "train.tsv", "dev.tsv" and "test.tsv", and the training set's words, to `folder`."""
+    """Write the lists "train.tsv", "dev.tsv" and "test.tsv", and the training set's words, to `folder`.
+
+    Those that are there already stay, and count: the user may have changed them.
+    """
     training = _read_part(corpus, "train")
     speakers = sorted({utterance.file.parent for utterance in training})
     held_out = speakers[1::_EVERY_NTH_SPEAKER_IS_DEV]
@@ -58,10 +61,19 @@ def prepare(corpus: Path, folder: Path) -> dict[str, list[Utterance]]:
         "test": _read_part(corpus, "test"),
     }
     for name, utterances in parts.items():
-        write_text(folder / f"{name}.tsv", "".join(f"{file}\t{' '.join(words)}\n" for file, words in utterances))
-    words = sorted({word for utterance in parts["train"] for word in utterance.words})
-    write_text(folder / "words.txt", "".join(f"{word}\n" for word in ["</s>", "<unk>", *words]))
+        if (path := folder / f"{name}.tsv").exists():
+            parts[name] = _read_list(path)
+        else:
+            write_text(path, "".join(f"{file}\t{' '.join(words)}\n" for file, words in utterances))
+    if not (path := folder / "words.txt").exists():
+        words = sorted({word for utterance in parts["train"] for word in utterance.words})
+        write_text(path, "".join(f"{word}\n" for word in ["</s>", "<unk>", *words]))
     return parts
+
+
+def _read_list(path: Path) -> list[Utterance]:
+    lines = (line.partition("\t") for line in split_lines(read_text(path)) if trim(line))
+    return [Utterance(Path(file), split_words(text)) for file, _, text in lines]
 
 
 def word_errors(guesses: Mapping[Path, Sequence[str]], utterances: Sequence[Utterance]) -> tuple[int, int]:
@@ -74,8 +86,8 @@ def _read_part(corpus: Path, part: str) -> list[Utterance]:
     if not (corpus / "etc").is_dir():
         raise UserError(f"{str(corpus)!r} has no folder 'etc'.", "Give --corpus a checkout of cmusphinx/an4.")
     ids, path = (corpus / "etc" / f"an4_{part}.{kind}" for kind in ("fileids", "transcription"))
-    lines = [(number, line.strip()) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
-    names = read_text(ids).split()
+    lines = [(number, trim(line)) for number, line in enumerate(split_lines(read_text(path)), 1) if trim(line)]
+    names = split_words(read_text(ids))
     if not names or len(names) != len(lines):
         raise UserError(
             f"it has {len(lines)} utterances, and {ids.name} has {len(names)}.", where=f"file {str(path)!r}"
@@ -86,19 +98,17 @@ def _read_part(corpus: Path, part: str) -> list[Utterance]:
         if not found or found["name"] != Path(name).name.upper():
             message = f"expected words and then ({Path(name).name}), found {line!r:.80}."
             raise UserError(message, where=f"file {str(path)!r}, line {number}")
-        utterances.append(Utterance(_audio_file(corpus.absolute() / "wav" / name), found["words"].split()))
+        utterances.append(Utterance(_audio_file(corpus.absolute() / "wav" / name), split_words(found["words"])))
     return utterances
 
 
 def _audio_file(stem: Path) -> Path:
-    for suffix in _AUDIO_SUFFIXES:
+    for suffix in (*_AUDIO_SUFFIXES, *map(str.upper, _AUDIO_SUFFIXES)):
         if (file := Path(f"{stem}{suffix}")).is_file():
             return file
     raise UserError(f"there is no file {str(stem)!r} that ends in one of {', '.join(_AUDIO_SUFFIXES)}.")
 
 
-def _recognise(config: Path, run_config: RunConfig, part: str) -> dict[Path, list[str]]:
-    output = config.with_name(f"{part}.search.py")
-    output.unlink(missing_ok=True)
-    run_config(config, {"task": "search", "search_part": part, "search_output_file": str(output)})
-    return {Path(tag): text.split() for tag, text in read_literal(output).items()}
+def _recognise(model: Model, part: str) -> dict[Path, list[str]]:
+    n_best_lists = model.search_dataset(f"config:dataset({part!r})")
+    return {Path(tag): split_words(n_best[0].text or "") for tag, n_best in n_best_lists.items()}

@@ -13,6 +13,7 @@ import numpy as np
 
 from returnn_tf.base import UserError
 from returnn_tf.base.files import read_text
+from returnn_tf.base.text import split_lines, split_words
 from returnn_tf.datasets import HDFWriter
 
 __all__ = ["END", "Corpus", "Lexicon", "Pronunciation", "dictionary_path", "read_lexicon"]
@@ -34,8 +35,8 @@ def dictionary_path() -> Path:
 def read_lexicon(path: Path) -> Lexicon:
     """Each word's distinct pronunciations, without stress. Lines read `word(2) W ER1 D # comment`."""
     lexicon: dict[str, list[Pronunciation]] = {}
-    for line in read_text(path).splitlines():
-        if fields := line.partition("#")[0].split():
+    for line in split_lines(read_text(path)):
+        if fields := split_words(line.partition("#")[0]):
             known = lexicon.setdefault(re.sub(r"\(\d+\)$", "", fields[0]), [])
             if (pronunciation := tuple(phoneme.rstrip("012") for phoneme in fields[1:])) not in known:
                 known.append(pronunciation)

@@ -2,60 +2,46 @@
 
 from __future__ import annotations
 
-import dataclasses
 import importlib.util
-import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from returnn_tf.base import UserError
-from returnn_tf.base.files import atomic_path, read_text
 from returnn_tf.base.log import RESULT, log
-from returnn_tf.datasets import init_dataset
-from returnn_tf.recipes import cmudict
-from returnn_tf.recipes.catalogue import RunConfig
-from returnn_tf.recipes.cmudict import Corpus, Pronunciation
-from returnn_tf.recipes.g2p import run_search
+from returnn_tf.base.outputs import atomic_path
+from returnn_tf.base.text import split_words
+from returnn_tf.recipes import g2p
+from returnn_tf.recipes.catalogue import Experiment
+from returnn_tf.recipes.cmudict import END, Pronunciation
 
 __all__ = ["run"]
 
 _NUM_PICTURES = 4
 
 
-def run(config: Path, run_config: RunConfig) -> None:
+def run(experiment: Experiment) -> None:
     """Train, score, and save `attention.png` beside the config."""
     if not importlib.util.find_spec("matplotlib"):
         raise UserError("this recipe needs the package 'matplotlib'.", "Install it: pip install matplotlib")
-    run_search(config, run_config)
-    corpus = Corpus.split(cmudict.read_lexicon(cmudict.dictionary_path())).with_end_label()
-    lines = (line.split() for line in read_text(config.with_name("test.guesses.txt")).splitlines())
-    guesses = {word: tuple(phonemes) for word, *phonemes in lines}
-    long_words = (word for word in corpus.parts["test"] if len(word) >= 8 and word.isalpha() and guesses[word])
-    shown = {word: guesses[word] for word in itertools.islice(long_words, _NUM_PICTURES)}
-    picture = config.with_name("attention.png")
-    _draw(shown, _attention_weights(config, run_config, corpus, shown), picture)
+    corpus = g2p.read_corpus().with_end_label()
+    model = g2p.train(experiment, corpus)
+
+    def pronounce(words: Sequence[str]) -> list[Pronunciation]:
+        return [tuple(split_words(n_best[0].text or "")) for n_best in model.search(data=words)]
+
+    g2p.evaluate(pronounce, corpus, experiment.config.parent)
+    words = [word for word in corpus.parts["test"] if len(word) >= 8 and word.isalpha()][:_NUM_PICTURES]
+    if not (shown := {word: guess for word, guess in zip(words, pronounce(words), strict=True) if guess}):
+        log.warning("the model gives no phoneme for the words that were to be drawn, so there is no picture.")
+        return
+    # The decoder follows its own guess, which is given as its target.
+    targets = [" ".join([*guess, END]) for guess in shown.values()]
+    weights = model.forward("output/weights", data=list(shown), classes=targets)
+    picture = experiment.config.with_name("attention.png")
+    _draw(shown, {word: each.reshape(-1, len(word)) for word, each in zip(shown, weights, strict=True)}, picture)
     log.log(RESULT, "the attention weights of some test words are in %s", picture)
-
-
-def _attention_weights(
-    config: Path, run_config: RunConfig, corpus: Corpus, guesses: Mapping[str, Pronunciation]
-) -> dict[str, np.ndarray]:
-    """For each word, the weights [phonemes, letters] while the decoder follows its own guess."""
-    data, output = config.with_name("shown.hdf"), config.with_name("shown.weights.hdf")
-    dataclasses.replace(corpus, parts={"shown": {word: [guess] for word, guess in guesses.items()}}).write(
-        "shown", data
-    )
-    settings = {"task": "forward", "forward_output_layer": "output/weights", "forward_override_hdf_output": "True"}
-    source = repr({"class": "HDFDataset", "files": [str(data)]})
-    run_config(config, settings | {"forward_data": source, "output_file": str(output)})
-    weights = init_dataset({"class": "HDFDataset", "files": [str(output)]})
-    weights.init_seq_order(1)
-    return {
-        weights.get_tag(index): weights.get_data(index, "data").reshape(weights.get_data(index, "sizes"))
-        for index in range(weights.num_seqs)
-    }
 
 
 def _draw(guesses: Mapping[str, Pronunciation], weights: Mapping[str, np.ndarray], path: Path) -> None:

@@ -30,7 +30,6 @@ network["conv"] = {"class": "conv", "from": "linear", "n_out": 3, "filter_size":
 CTC = """
 network["output"] |= {"loss": "ctc", "from": "pool"}
 network["pool"] = {"class": "pool", "from": "data", "mode": "max", "pool_size": (3,), "padding": "same"}
-mask_padding = True
 """
 
 
@@ -61,7 +60,7 @@ def findings(checks):
         (DECODER + ONLY_IN_SEARCH, ["search = forced"]),
         (CTC + "train = None", ["gradients", "alone = batched"]),
         (CTC + "train = None; network['output']['loss'] = 'ce'", ["gradients"]),
-        (CONV + "mask_padding = True; pretrain = 'default'; num_epochs = 2", ["pretraining", "alone = batched"]),
+        (CONV + "pretrain = 'default'; num_epochs = 2", ["pretraining", "alone = batched"]),
     ],
     ids=["decoder", "code for one step", "random CTC", "random pooled frames", "masked"],
 )
@@ -75,12 +74,12 @@ def test_sound_models(experiment, config, passed):
     ("config", "expected", "words"),
     [
         ("extern_data['classes']['dim'] = 2", {"data": None}, "train-0"),
-        (CONV + "mask_padding = True; max_seq_length = 5", {"filters": None}, "2 of 5 sequences"),
+        (CONV + "max_seq_length = 5", {"filters": None}, "2 of 5 sequences"),
         (CTC, {"CTC alignment": "output", "gradients": None}, "5 of 5 sequences"),
         (hidden("tf.math.log(source(0))"), {"training step": "code"}, "nan"),
         (hidden("tf.sqrt(0 * source(0))"), {"gradients": "linear"}, "not finite"),
         (hidden("tf.stop_gradient(source(0))"), {"gradients": "linear"}, "'linear/W'"),
-        (CONV, {"alone = batched": "conv"}, "mask_padding = True"),
+        (CONV + "mask_padding = False", {"alone = batched": "conv"}, "Remove mask_padding = False"),
         (
             hidden("source(0) - tf.reduce_min(source(0), 1, True)") + "network['linear']['class'] = 'rec'",
             {"alone = batched": "code"},
@@ -157,3 +156,35 @@ def test_a_model_that_cannot_be_trained(experiment):
     assert list(findings(check(experiment, FORWARD_ONLY, "++masks", "False")[1])) == ["alone = batched"]
     compiled = experiment.attempt(FORWARD_ONLY, "--net-dict", command=["summary"]).out
     assert check(experiment, compiled) == (status, checks)
+
+
+RF_SEARCH = """
+import returnn.frontend as rf
+network, labels = None, rf.Dim(4, name="labels")
+def get_model(**_):
+    model = rf.Module()
+    model.table = rf.Parameter([rf.Dim(4, name="last"), labels], initial=rf.init.Glorot())
+    return model
+def forward_step(*, model, extern_data, **_):
+    def step(label, total):
+        total = total + rf.gather(model.table, indices=rf.set_sparse_dim(label, model.table.dims[0]))
+        if config.bool("mixes", False):
+            total = total + rf.reduce_mean(total, axis=label.remaining_dims(rf.batch_dim))
+        return rf.log_softmax(total - rf.where(rf.range_over_dim(labels) == 0, 9.0, 0.0), axis=labels), total
+    x = extern_data["data"]
+    start = rf.combine_bc(rf.reduce_mean(x, axis=x.dims[1:]), "*", rf.cast(rf.range_over_dim(labels), "float32"))
+    found = rf.beam_search(
+        step, initial_state=start, batch_dims=[rf.batch_dim], vocab_dim=labels, beam_size=3, bos_label=1, eos_label=0,
+        max_seq_len=4,
+    )
+    found.labels.mark_as_default_output()
+    found.scores.mark_as_output("scores")
+"""
+
+
+def test_an_rf_search_that_mixes_its_hypotheses(experiment):
+    status, checks = check(experiment, RF_SEARCH)
+    assert (status, checks["search = forced"]["detail"]) == (0, "along 3 hypotheses of up to 4 labels"), checks
+    assert list(findings(check(experiment, RF_SEARCH, "++mixes", "True")[1])) == ["search = forced"]
+    dumped = experiment.attempt(RF_SEARCH, "--net-dict", command=["summary"]).out
+    assert "cannot run step by step" in check(experiment, dumped)[1]["search = forced"]["detail"]

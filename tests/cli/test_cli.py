@@ -33,7 +33,7 @@ RNN_PY = Path(__file__).parents[2] / "rnn.py"
         ("del network", ["config key 'network'"]),
         ("del network['output']['loss']", ["no loss"]),
         ("extra_updates = {'a': 1}; seq_drop = 0.1", ["'extra_updates', 'seq_drop'"]),
-        ("backend = 'torch'", ["config key 'backend'"]),
+        ("backend = 'jax'", ["config key 'backend'"]),
         ("window = 5", ["dataset 'train'", "15"]),
         ("num_epochs = 'many'", ["config key 'num_epochs'"]),
         ("device = 'tpu'", ["config key 'device'"]),
@@ -52,7 +52,7 @@ def test_a_mistake_gives_a_few_lines_and_status_2(experiment, mistake, parts):
     [
         ([], "CONFIG"),
         (["a.config", "++key"], "++key needs a key and a value"),
-        (["a.config", "--task", "train"], "++key value"),
+        (["a.config", "--epochs", "train"], "++key value"),
         (["absent.config"], "does not exist"),
         (["demo", "g2q"], "Did you mean 'g2p'"),
     ],

@@ -8,15 +8,17 @@ import numpy as np
 import pytest
 from experiment import CONFIG
 
+from returnn_tf.cli import main
 from returnn_tf.cli.tools import (
+    TOOLS,
     attention_weights,
     average_checkpoints,
     compile_tf_graph,
     inspect_checkpoint,
     plot_scores,
 )
-from returnn_tf.engine.checkpoints import Checkpoint
-from returnn_tf.engine.history import EpochData, History
+from returnn_tf.engine.checkpoints.files import Checkpoint
+from returnn_tf.engine.optim.learning_rate_file import EpochData, History
 
 
 @pytest.fixture
@@ -158,3 +160,11 @@ def test_attention_weights_of_a_batch_that_fails(experiment, capfd):
     assert "dev-1" in err
     assert "Tensor had" in err
     assert len(err.splitlines()) <= 5
+
+
+@pytest.mark.parametrize("name", TOOLS)
+def test_each_tool_is_a_subcommand(name, capsys):
+    with pytest.raises(SystemExit) as ending:
+        main([name, "--help"])
+    assert ending.value.code == 0
+    assert capsys.readouterr().out.startswith(f"usage: returnn-tf {name} ")

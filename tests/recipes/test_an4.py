@@ -12,6 +12,8 @@ from returnn_tf.base import Config, UserError
 from returnn_tf.cli import main
 from returnn_tf.recipes.an4 import Utterance, prepare, word_errors
 
+pytestmark = pytest.mark.slow
+
 TRAIN = {f"tr/s{speaker}/u{speaker}{i}": text for speaker in range(3) for i, text in enumerate(["YES", "NO GO"])}
 TEST = {"te/s9/u90": "YES MAYBE"}
 
@@ -30,6 +32,12 @@ def test_dev_speakers_are_held_out_and_test_words_stay_unknown(tmp_path, corpus)
     speakers = {name: {utterance.file.parent.name for utterance in part} for name, part in parts.items()}
     assert speakers == {"train": {"s0", "s2"}, "dev": {"s1"}, "test": {"s9"}}
     assert (tmp_path / "words.txt").read_text().split() == ["</s>", "<unk>", "GO", "NO", "YES"]
+
+
+def test_existing_data_files_stay_and_count(tmp_path, corpus):
+    write_files(tmp_path, {"dev.tsv": "mine.wav\tGO ON\n", "words.txt": "MINE\n"})
+    assert prepare(corpus, tmp_path)["dev"] == [Utterance(Path("mine.wav"), ["GO", "ON"])]
+    assert [(tmp_path / name).read_text() for name in ("dev.tsv", "words.txt")] == ["mine.wav\tGO ON\n", "MINE\n"]
 
 
 def test_transcripts_must_pair_up_with_their_files(tmp_path, corpus):

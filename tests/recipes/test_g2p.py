@@ -3,6 +3,7 @@ import re
 
 import pytest
 
+import returnn_tf
 from returnn_tf.cli import main
 from returnn_tf.recipes import cmudict
 from returnn_tf.recipes.cmudict import Corpus, read_lexicon
@@ -42,3 +43,17 @@ def test_the_demo_learns_a_toy_language_with_more_phonemes_than_letters(tmp_path
     assert main(["demo", "g2p", "--dir", str(folder), "++max_seqs", "4", "++num_epochs", "6"]) == 0
     assert re.search(r"test: word error rate 0\.00%, phoneme error rate 0\.00%, on 6 words", capsys.readouterr().out)
     assert "K S" in (folder / "test.guesses.txt").read_text()
+    (n_best,) = returnn_tf.load(folder / "g2p.config").search(data=["boxt"])
+    assert n_best[0].text == "B OW K S T"
+
+
+def test_the_attention_demo_scores_and_draws(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("matplotlib")
+    words = ["".join(letters) * 2 for letters in itertools.permutations("abot")]
+    rest = f"'-.cdefghijklmnpqrsuvwxyz {' '.join(f'P{chr(65 + i)}' for i in range(35))}"
+    (tmp_path / "dict").write_text("\n".join([rest, *(f"{word} {' '.join(word.upper())}" for word in words)]))
+    monkeypatch.setattr(cmudict, "dictionary_path", lambda: tmp_path / "dict")
+    brief = ["++num_epochs", "8", "++save_interval", "8", "++dev", "None"]
+    assert main(["demo", "g2p-attention", "--dir", str(tmp_path / "run"), *brief]) == 0
+    assert re.search(r"test: word error rate .* on 1 words", capsys.readouterr().out)
+    assert (tmp_path / "run" / "attention.png").read_bytes().startswith(b"\x89PNG")

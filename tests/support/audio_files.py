@@ -3,6 +3,7 @@
 import io
 import zipfile
 
+import av
 import numpy as np
 import soundfile
 
@@ -18,11 +19,27 @@ def signal(length=2000, seed=0):
     return np.round(samples * 2**15) / 2**15
 
 
-def encoded(samples, kind="WAV", subtype=None, rate=RATE):
+def encoded(samples, kind="WAV", subtype=None, rate=RATE, **options):
     buffer = io.BytesIO()
     if kind != "OGG" and subtype is None:
         samples = np.round(samples * 2**15).astype(np.int16)
-    soundfile.write(buffer, samples, rate, format=kind, subtype=subtype)
+    soundfile.write(buffer, samples, rate, format=kind, subtype=subtype, **options)
+    return buffer.getvalue()
+
+
+class _Pipe(io.BytesIO):
+    def seekable(self):
+        return False
+
+
+def encoded_by_ffmpeg(samples, container, codec, *, piped=False, rate=RATE, **options):
+    """A program that writes to a pipe cannot go back to fill in the length."""
+    buffer = _Pipe() if piped else io.BytesIO()
+    with av.open(buffer, "w", format=container, options=options) as file:
+        stream = file.add_stream(codec, rate=rate, layout="mono", bit_rate=32000)
+        frame = av.AudioFrame.from_ndarray(np.float32([samples]), format="flt", layout="mono")
+        frame.sample_rate, frame.pts = rate, 0
+        file.mux([*stream.encode(frame), *stream.encode(None)])
     return buffer.getvalue()
 
 

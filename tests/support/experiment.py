@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from returnn_tf.cli import main
 from returnn_tf.datasets import HDFWriter
-from returnn_tf.engine.history import History
+from returnn_tf.engine.optim.learning_rate_file import History
 
 LABELS = ["</s>", "a@@", "b", "c"]
 CONFIG = """#!rnn.py

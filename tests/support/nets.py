@@ -78,7 +78,7 @@ class Net:
         self.graph = resolve(layers, self.extern_data, mode, outputs)
         self.templates = {key: self.extern_data[key] for key in self.graph.data_keys or ["data"]}
         config = config if isinstance(config, Config) else Config(config)
-        settings = {"mask_padding": True, "config": config, **settings}
+        settings = {"config": config, **settings}
 
         def trace(batch, step):
             with RunContext(self.store, step=step, **settings) as run:
@@ -136,6 +136,12 @@ def _unpadded(values, sizes):
     return [
         _unpadded(row, [each if each is None else each[index] for each in sizes]) for index, row in enumerate(values)
     ]
+
+
+def all_nodes(graph):
+    """The nodes of a `tf.Graph`, and those in the bodies of its loops and branches."""
+    definition = graph.as_graph_def()
+    return [*definition.node, *(node for function in definition.library.function for node in function.node_def)]
 
 
 def assert_close(found, wanted, tolerance=2e-4):

@@ -1,6 +1,5 @@
 """Small configs of each kind that RASR runs, and the model's own results for them."""
 
-import gc
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -10,11 +9,11 @@ from nets import RandomStore
 
 from returnn_tf.cli.loading import load_config
 from returnn_tf.cli.tools import compile_tf_graph
-from returnn_tf.engine.checkpoints import Checkpoint
-from returnn_tf.engine.model import Model, trace
+from returnn_tf.engine.checkpoints.files import Checkpoint
+from returnn_tf.engine.inference import fetch_hypotheses
+from returnn_tf.engine.model import ModelRuntime, trace
 from returnn_tf.engine.outputs import batch_major
-from returnn_tf.engine.search_output import SearchOutput
-from returnn_tf.export.rasr import compiling, trials
+from returnn_tf.export import verification
 from returnn_tf.network import Mode
 from returnn_tf.network.params import empty_state
 
@@ -54,13 +53,13 @@ network = {"output": {"class": "rec", "from": "data", "include_eos": True, "unit
 }}}""",
     "rf": _RF
     + """
-class Model(rf.Module):
+class ModelRuntime(rf.Module):
     def __init__(self):
         self.encoder = rf.Linear(features, width)
         self.decoder = rf.TransformerDecoder(width, labels, width, num_layers=1, num_heads=2)
 
 def get_model(**_):
-    return Model()
+    return ModelRuntime()
 
 def forward_step(*, model, extern_data, **_):
     encoder = model.decoder.transform_encoder(model.encoder(extern_data["data"]), axis=time)
@@ -78,6 +77,18 @@ def forward_step(*, model, extern_data, **_):
     found.scores.mark_as_output("scores")
 """,
 }
+
+# Additions to the decoders above. The second is for "attention".
+CTC_HEAD = """
+network["ctc"] = {"class": "softmax", "from": "encoder", "loss": "ctc", "target": "classes"}
+forward_output_layer = "ctc"
+"""
+SELF_ATTENTION = """
+unit = network["output"]["unit"]
+unit["seen"] = {"class": "self_attention", "from": "state", "n_out": 4, "num_heads": 2, "total_key_dim": 4,
+                "attention_left_only": True}
+unit["readout"]["from"].append("seen")
+"""
 
 ACOUSTIC_MODELS = {
     "blstm": _DICT
@@ -138,7 +149,7 @@ network = {"output": {"class": "rec", "from": "data:delayed", "target": "data", 
     "rf lstm": _RF
     + _RF_WORDS
     + """
-class Model(rf.Module):
+class ModelRuntime(rf.Module):
     def __init__(self):
         self.embed, self.lstm = rf.Embedding(labels, width), rf.LSTM(width, labels)
 
@@ -149,7 +160,7 @@ class Model(rf.Module):
         return self.lstm(self.embed(words), **arguments)
 
 def get_model(**_):
-    return Model()
+    return ModelRuntime()
 """,
     "rf transformer": _RF
     + _RF_WORDS
@@ -158,6 +169,31 @@ def get_model(**_):
     return rf.TransformerDecoder(None, labels, width, num_layers=1, num_heads=2)
 """,
 }
+
+LABELS = """
+words = {"vocab_file": None, "labels": ["a", "b c", "#", "d"], "unknown_label": None}
+extern_data = {"data": {"dim": 4}, "classes": {"dim": 4, "sparse": True, "vocab": words}}
+def linear(source, n_out, **options):
+    return {"class": "linear", "from": source, "n_out": n_out, "activation": None, **options}
+"""
+CTC = """
+network = {
+    "fw": {"class": "rec", "unit": "nativelstm2", "from": "data", "n_out": 40},
+    "bw": {"class": "rec", "unit": "nativelstm2", "from": "data", "n_out": 40, "direction": -1},
+    "wide": linear(["fw", "bw"], 64),
+    "norm": {"class": "layer_norm", "from": "wide"},
+    "output": {"class": "softmax", "from": "norm", "loss": "ctc", "loss_opts": {"ctc_opts": {"blank_index": 3}}},
+}
+"""
+TRANSDUCER = """
+network = {"encoder": linear("data", 3), "output": {"class": "rec", "from": "encoder", "include_eos": True, "unit": {
+    "output": {"class": "choice", "from": "probs", "beam_size": 3, "initial_output": 4, "length_normalization": False},
+    "emitted": {"class": "compare", "from": "output", "value": 4, "kind": "not_equal", "initial_output": False},
+    "last": {"class": "switch", "condition": "emitted", "true_from": "embed", "false_from": "prev:last"},
+    "embed": linear("output", 3),
+    "probs": {"class": "softmax", "from": ["data:source", "prev:last"], "n_out": 5},
+}}}
+"""
 
 
 class _StatelessStore(RandomStore):
@@ -172,7 +208,7 @@ class Trained:
         self.path, self.prefix = Path(folder, "my.config"), str(Path(folder, "model.001"))
         self.path.write_text(text)
         self.config = load_config([self.path], {})
-        self.model, self.store = Model(self.config, None), _StatelessStore()
+        self.model, self.store = ModelRuntime(self.config, None), _StatelessStore()
 
     def save(self):
         Checkpoint(self.prefix).save(self.store.variables, 0)
@@ -185,10 +221,13 @@ class Trained:
 
     def n_best_lists(self, sequences):
         """For each sequence the pairs of a score and labels, as `task = "search"` fetches them."""
-        output = SearchOutput("output", "classes", None, False)
-        found = self._run(Mode(losses=False, search=True), output.fetch, "data", sequences)
-        pairs = [output.read(*each)[0] for each in found]
-        return [[(score, list(map(int, text.split()))) for score, text in each if score > -1e20] for each in pairs]
+        mode = Mode(losses=False, search=True)
+        graph = self.model.resolve(mode, ["output"])
+        found = self._run(mode, lambda run, net: fetch_hypotheses(run, net, graph, "output"), "data", sequences)
+        return [
+            [(score, each.unpadded(0, k).tolist()) for k, score in enumerate(each.scores[0].tolist()) if score > -1e20]
+            for each in found
+        ]
 
     def outputs(self, sequences, key="data"):
         """The layer "output" for each sequence alone, and from the start."""
@@ -209,13 +248,11 @@ class Trained:
 @contextmanager
 def cheap_checks(monkeypatch):
     """Compiled graphs are checked in this process and on one batch, and nothing here is optimized before it runs."""
-    monkeypatch.setattr(trials, "LENGTHS", [(7, 4)])
-    monkeypatch.setattr(compiling, "run_fresh", lambda function, *arguments: function(*arguments))
+    monkeypatch.setattr(verification, "LENGTHS", [(7, 4)])
+    monkeypatch.setattr(verification, "run_fresh", lambda function, *arguments: function(*arguments))
     tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
     tf.debugging.disable_traceback_filtering()
-    gc.freeze()
     yield
-    gc.unfreeze()
     tf.debugging.enable_traceback_filtering()
     tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})
 

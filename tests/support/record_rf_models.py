@@ -9,7 +9,7 @@ import returnn.frontend as upstream
 import torch
 from returnn import tensor
 from returnn.frontend.decoder import transformer as decoder
-from returnn.frontend.encoder import conformer, transformer
+from returnn.frontend.encoder import conformer, conformer_v2, e_branchformer, transformer
 from returnn.util.basic import BehaviorVersion
 from rf_models import MODELS, Inputs, as_array, parameter_value
 
@@ -32,9 +32,9 @@ def record(rf, model):
 
 if __name__ == "__main__":
     upstream.select_backend_torch()
-    names = {
-        name: value for m in (decoder, transformer, conformer, tensor, upstream) for name, value in vars(m).items()
-    }
+    modules = decoder, transformer, conformer, conformer_v2, e_branchformer, tensor, upstream
+    names = {name: value for module in modules for name, value in vars(module).items()}
+    names["EBranchformerMerge"] = e_branchformer.Merge
     with torch.no_grad():
         found = {name: record(types.SimpleNamespace(**names), model) for name, model in MODELS.items()}
     lines = (f"{json.dumps(name)}: {json.dumps(entry, separators=(',', ':'))}" for name, entry in found.items())

@@ -1,7 +1,7 @@
 """What a case of rf's conformance suite is. The suite takes the dict `CASES` from each `tests/frontend/cases_*.py`.
 
-A case gets the namespace `rf`, and covers the names that it looks up there. Names that give no values are listed in
-such a file's `TESTED_ELSEWHERE`, under the test file that uses them. Nothing here imports returnn_tf, because
+A case gets the namespace `rf`, and covers the names that it calls there. Names that give no values are listed in
+such a file's `TESTED_ELSEWHERE`, under the test file that calls them. Nothing here imports returnn_tf, because
 `record_rf_functions.py` runs the same cases on upstream.
 """
 
@@ -49,7 +49,8 @@ class Case:
     """`make(rf, inputs)` gives a module or None, and a function of the inputs that returns a tensor or a list.
 
     `inputs(rf)` has tensors and dims as its attributes. The results are compared with upstream's, where these are
-    recorded, or else with `expected(inputs as arrays)`. Unless it `sees_padding`, other padding must change nothing.
+    recorded, or else with `expected(inputs)`, whose axes are in the order of `as_array` or else of `as_arrays`.
+    Unless it `sees_padding`, other padding must change nothing.
     """
 
     make: Callable
@@ -59,6 +60,7 @@ class Case:
     expected: Callable | None = None
     sees_padding: bool = False
     recorded: bool = False
+    as_array: Callable | None = None
 
 
 def collect():

@@ -295,3 +295,52 @@ def language_model(rf, d):
         return module(d.labels, spatial_dim=d.label_time, state=state, output_only_last_frame=True)[0]
 
     return module, call
+
+
+@model()
+def conformer_v2_with_e_branchformer(rf, d):
+    subsample = rf.ConformerConvSubsample(d.features, out_dims=[rf.Dim(2)], filter_sizes=[(2, 2)], strides=[(2, 2)])
+    layer = rf.build_dict(rf.EBranchformerLayer, cgmlp_ff_dim=3, cgmlp_conv_kernel=3, ff_dim=rf.Dim(3, name="ff"))
+    module = rf.ModuleList(
+        rf.ConformerFrontend(d.features, d.width, input_layer=subsample, input_embedding_scale=2.0),
+        rf.ConformerEncoderV2(d.width, num_layers=1, num_heads=2, encoder_layer=layer),
+    )
+
+    def call(d):
+        x, time = module[0](d.x, in_spatial_dim=d.time)
+        return module[1](x, spatial_dim=time)
+
+    return module, call
+
+
+@model()
+def e_branchformer_parts(rf, d):
+    module = rf.ModuleList(
+        rf.FeedForwardConvGated(d.features, kernel_size=2, gate_activation=rf.tanh, with_bias=False),
+        rf.EBranchformerMerge(in_dim1=d.features, in_dim2=d.features, out_dim=d.vocab),
+        rf.EBranchformerLayer(d.features, num_heads=1),
+    )
+    return module, lambda d: module[1](module[0](d.y, spatial_dim=d.label_time), d.y, spatial_dim=d.label_time)
+
+
+@model(train=True)
+def running_mean(rf, d):
+    module = rf.RunningMean(d.features, alpha=0.25)
+    return module, lambda d: (module(d.x), module(d.y))[1] + 0
+
+
+@model()
+def parametrized(rf, d):
+    class Product(rf.Module):
+        def __init__(self):
+            self.first, self.second = rf.Parameter([d.vocab]), rf.Parameter([d.vocab])
+
+        def __call__(self):
+            return self.first * self.second
+
+    module = rf.register_parametrization(rf.Linear(d.features, d.vocab), "weight", rf.square)
+    rf.register_parametrization(module, "bias", Product(), keep_existing_param=False)
+    module.register_forward_hook(lambda module, args, kwargs, result: result + 1)
+    module.register_forward_hook(lambda module, args, kwargs, result: result * 3, prepend=True)
+    module.register_forward_hook(lambda module, args, kwargs, result: -result).remove()
+    return module, lambda d: module(d.y)

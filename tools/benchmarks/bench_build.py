@@ -39,11 +39,11 @@ def build_ours(options: dict[str, Any], search: bool) -> int:
     """Returns the number of parameters."""
     from returnn_tf.base import Config
     from returnn_tf.base.memory import keep_freed_memory
-    from returnn_tf.engine.model import Model
+    from returnn_tf.engine.model import ModelRuntime
     from returnn_tf.network import Mode
 
     keep_freed_memory()
-    model = Model(Config(options), None)
+    model = ModelRuntime(Config(options), None)
     graph = model.resolve(Mode(losses=not search, search=search), ["output"])
     model.compile(graph, lambda run, network: network["output"].raw if search else run.objective(), train=not search)
     return sum(variable.shape.num_elements() for variable in model.store.variables.values())

@@ -22,7 +22,7 @@ import parity_cases
 from parity_cases import EPOCHS, RECORDING, fingerprint, read_epoch, read_epoch_in_bulk
 from timing import print_table
 
-from returnn_tf.base.files import write_text
+from returnn_tf.base.outputs import write_text
 from returnn_tf.base.process import redirected_descriptor
 
 Epochs = list[list[tuple[str, dict[str, Any]]]]

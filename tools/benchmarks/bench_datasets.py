@@ -95,7 +95,7 @@ def ours(keys: Keys) -> Callable[[Spec], Batches]:
     import tensorflow as tf
 
     from returnn_tf.datasets import BatchOptions, init_dataset
-    from returnn_tf.datasets.feed import Feed
+    from returnn_tf.datasets.batching.feed import Feed
     from returnn_tf.tensor import Dim, Template, batch_dim
 
     tf.zeros(1)  # The model would have started TensorFlow's runtime.

@@ -74,8 +74,8 @@ def set_up_ours(model: Model, task: str) -> dict[str, np.ndarray]:
 
     from returnn_tf.base import Config
     from returnn_tf.base.memory import keep_freed_memory
-    from returnn_tf.engine.model import Model as Engine
-    from returnn_tf.engine.updater import Updater
+    from returnn_tf.engine.model import ModelRuntime as Engine
+    from returnn_tf.engine.optim.updater import Updater
     from returnn_tf.network import Mode
 
     global _job

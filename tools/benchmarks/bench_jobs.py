@@ -2,6 +2,8 @@
 
 Upstream first runs each job on two sequences, so that its ops are compiled. The exit status is 1 if a target is missed.
 With `--attention-config`, the last job runs that file, with one sequence of 40 features and labels as its data.
+`--peers --baseline OTHER/.venv/bin/python --scale 0.25` compares with another checkout alone, in a few minutes.
+The targets are for whole jobs: in a job that is scaled down, start-up weighs more.
 """
 
 from __future__ import annotations
@@ -10,20 +12,15 @@ import argparse
 import compileall
 import math
 import os
-import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import jobs
-import tensorflow as tf
-from timing import best_times, print_table
+from timing import matmul_peak, print_table, run_process
 
 import returnn_tf.layers
 from returnn_tf import datasets, native_ops
@@ -31,24 +28,8 @@ from returnn_tf.base import Config
 from returnn_tf.datasets import HDFWriter
 from returnn_tf.engine import summarize
 
+PEERS = ["upstream", "pytorch"]
 PYTORCH_TARGET = 1.2
-
-
-class Usage(NamedTuple):
-    seconds: float
-    megabytes: float
-
-
-def measure(command: Sequence[object], **environment: str) -> Usage:
-    """Run Python with these arguments in a new folder."""
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as output:
-        start, words = time.perf_counter(), [sys.executable, *map(str, command)]
-        process = subprocess.Popen(words, cwd=folder, stdout=output, stderr=output, env=os.environ | environment)
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            output.seek(0)
-            sys.exit(f"{words} failed:\n{output.read()[-3000:]}")
-        return Usage(time.perf_counter() - start, usage.ru_maxrss / 1e3)
 
 
 def write_job(job: jobs.Job, num_seqs: int, folder: Path) -> tuple[Path, int]:
@@ -82,60 +63,81 @@ def training_flops(job: jobs.Job, frames: int) -> float:
     return 6 * frames * sum(rate[name] * math.prod(shape) for name, shape in params.items())
 
 
-def matmul_peak() -> float:
-    x = tf.ones([2048, 2048])
-    return 2 * 2048**3 / best_times({"matmul": lambda: (x @ x).numpy()}, rounds=10)["matmul"]
+def contenders(job: jobs.Job, config: Path, options: argparse.Namespace) -> dict[str, list[object]]:
+    """The commands that run the job: ours, and those of the chosen peers that can."""
+    commands: dict[str, list[object]] = {"ours": [sys.executable, "-m", "returnn_tf", config]}
+    if "upstream" in options.peers:
+        commands["upstream"] = [sys.executable, "-m", "returnn", config]
+    if "pytorch" in options.peers and job.pytorch:
+        script, labels = Path(__file__).with_name("jobs_pytorch.py"), job.extern_data["classes"]["dim"]
+        arguments = [job.pytorch, config.with_name("data.hdf"), job.settings["batch_size"], labels]
+        commands["pytorch"] = [sys.executable, script, *arguments]
+    if options.baseline:
+        commands["baseline"] = [options.baseline.absolute(), "-m", "returnn_tf", config]
+    return commands
 
 
-def compare(job: jobs.Job, options: argparse.Namespace, folder: Path, peak: float) -> tuple[list[str], bool]:
+def compare(job: jobs.Job, options: argparse.Namespace, folder: Path) -> tuple[list[list[str]], bool]:
+    """A row of the table for each program, and whether the job meets its targets."""
     print(f"timing {job.name}", file=sys.stderr)
     config, frames = write_job(job, math.ceil(job.num_seqs * options.scale), folder / "job")
-    if not options.compiled:
-        measure(["-m", "returnn", write_job(job, 2, folder / "warm-up")[0]])
-    commands: list[list[object]] = [["-m", module, config] for module in ("returnn_tf", "returnn")]
-    if job.pytorch:
-        script, labels = Path(__file__).with_name("jobs_pytorch.py"), job.extern_data["classes"]["dim"]
-        commands.append([script, job.pytorch, config.with_name("data.hdf"), job.settings["batch_size"], labels])
-    rounds = [[measure(command) for command in commands] for _ in range(options.rounds)]
-    ours, upstream, *pytorch = (min(usages) for usages in zip(*rounds, strict=True))
-    ratios = [(upstream.seconds / ours.seconds, job.target)]
-    ratios += [(each.seconds / ours.seconds, PYTORCH_TARGET) for each in pytorch]
+    commands = contenders(job, config, options)
+    if "upstream" in commands and not options.compiled:
+        run_process([sys.executable, "-m", "returnn", write_job(job, 2, folder / "warm-up")[0]])
+    rounds = [{name: run_process(command) for name, command in commands.items()} for _ in range(options.rounds)]
+    best = {name: min(usages[name] for usages in rounds) for name in commands}
     if options.fresh and job.num_seqs == 1:
-        fresh = measure(["-m", "returnn", config], TMPDIR=str(folder)).seconds
-        print(f"with no op compiled, upstream takes {fresh:.1f} s to the first step: {fresh / ours.seconds:.1f}x")
-    share = "" if job.is_search or job.num_seqs == 1 else f"{training_flops(job, frames) / ours.seconds / peak:.0%}"
-    verdicts = [f"{ratio:.2f}x ({target}x {'met' if ratio >= target else 'MISSED'})" for ratio, target in ratios]
-    times, memory = (
-        (f"{ours.seconds:.1f}", f"{upstream.seconds:.1f}"),
-        f"{ours.megabytes:.0f} / {upstream.megabytes:.0f}",
-    )
-    is_met = all(ratio >= target for ratio, target in ratios) and ours.megabytes <= upstream.megabytes
-    return [job.name, *times, *[*verdicts, ""][:2], memory, share], is_met
+        best["upstream, no op compiled"] = run_process([sys.executable, "-m", "returnn", config], TMPDIR=str(folder))
+
+    flops = None if job.is_search or job.num_seqs == 1 else training_flops(job, frames)
+    targets = {"upstream": job.target, "pytorch": PYTORCH_TARGET}
+    is_met = "upstream" not in best or best["ours"].peak_megabytes <= best["upstream"].peak_megabytes
+    rows = []
+    for name, usage in best.items():
+        ratio = usage.seconds / best["ours"].seconds
+        verdict = "" if name == "ours" else f"{ratio:.2f}x"
+        if name in targets:
+            verdict += f" ({targets[name]}x {'met' if ratio >= targets[name] else 'MISSED'})"
+            is_met &= ratio >= targets[name]
+        share = f"{flops / usage.seconds / matmul_peak():.0%}" if flops else ""
+        title = job.name if name == "ours" else ""
+        rows.append([title, name, f"{usage.seconds:.1f}", verdict, f"{usage.peak_megabytes:.0f}", share])
+    return rows, is_met
 
 
-def main() -> int:
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--an4", type=Path, metavar="DIR", help="cmusphinx/an4 (default: random data of its lengths)")
-    parser.add_argument("--only", default="", help="run the jobs whose name contains this")
+    parser.add_argument("--only", nargs="+", default=[""], metavar="TEXT", help="run the jobs with one in their name")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="default: both")
+    parser.add_argument("--baseline", type=Path, metavar="PYTHON", help="another checkout's Python, as a further peer")
     parser.add_argument("--scale", type=float, default=1, help="a factor on the number of sequences")
     parser.add_argument("--rounds", type=int, default=1, help="run each program so often, and take its best time")
     parser.add_argument("--attention-config", type=Path, metavar="FILE", help="default: a 6x1024 model of our own")
     parser.add_argument("--labels", type=int, default=1000, help="the size of that config's vocabulary")
     parser.add_argument("--compiled", action="store_true", help="upstream's ops are compiled already")
     parser.add_argument("--fresh", action="store_true", help="also time upstream's first step with no op compiled")
-    options, results = parser.parse_args(), []
+    return parser.parse_args()
+
+
+def main() -> int:
+    options, results = parse_options(), []
     for package in (returnn_tf, returnn_tf.layers, datasets, native_ops):  # as pip has done for the peers
         compileall.compile_dir(package.__path__[0], quiet=1)
-    peak, published = matmul_peak(), options.attention_config and options.attention_config.read_text()
+    published = options.attention_config and options.attention_config.read_text()
     with tempfile.TemporaryDirectory() as lists:
         utterances = jobs.an4(options.an4, Path(lists)) if options.an4 else jobs.speech(270, jobs.LETTERS)
-        for job in jobs.all_jobs(utterances, published, options.labels):
-            if options.only in job.name:
+        all_jobs = jobs.all_jobs(utterances, published, options.labels)
+        for text in options.only:
+            if not any(text in job.name for job in all_jobs):
+                sys.exit(f"no job's name contains {text!r}. The jobs are: {'; '.join(job.name for job in all_jobs)}")
+        for job in all_jobs:
+            if any(text in job.name for text in options.only):
                 with tempfile.TemporaryDirectory() as folder:
-                    results.append(compare(job, options, Path(folder), peak))
-    print(f"tf.matmul reaches {peak / 1e9:.0f} GFLOP/s")
-    header = ["Job", "Ours, s", "Upstream, s", "Ratio", "To PyTorch", "Peak MB, ours / upstream", "Share of matmul"]
-    print_table(header, [row for row, _ in results])
+                    results.append(compare(job, options, Path(folder)))
+    print(f"The machine's matmul peak is {matmul_peak() / 1e9:.0f} GFLOP/s")
+    header = ["Job", "Program", "Seconds", "Ours is faster by", "Peak MB", "Share of the peak"]
+    print_table(header, [row for rows, _ in results for row in rows])
     return int(not all(is_met for _, is_met in results))
 
 

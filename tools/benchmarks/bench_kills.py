@@ -61,7 +61,7 @@ class Run:
 
 
 def result(folder: Path) -> Any:
-    from returnn_tf.engine.history import History
+    from returnn_tf.engine.optim.learning_rate_file import History
 
     scores = {epoch: (data.learning_rate, data.scores) for epoch, data in History(str(folder / "rates")).items()}
     return scores, (folder / f"model.{EPOCHS:03d}.data-00000-of-00001").read_bytes()

@@ -64,7 +64,7 @@ def main() -> None:
         config = load_config([path], {"num_epochs": str(arguments.epochs)})
         from returnn_tf.base.log import RESULT, log
         from returnn_tf.engine import run_task
-        from returnn_tf.engine.history import History
+        from returnn_tf.engine.optim.learning_rate_file import History
 
         log.addHandler(sampler := Sampler())
         sampler.setLevel(RESULT)

@@ -15,6 +15,7 @@ constexpr char kUsage[] = R"(usage: decoder COMMAND --graph FILE.meta --checkpoi
 acoustic  Prints the output for each frame, and an empty line after each segment.
 lm        Prints for each sentence the output at each word after the first, which is the begin label.
 search    Prints lines of a score and labels, best first, and an empty line after each segment.
+ctc       Prints the same from a prefix beam search over the output of a CTC model.
 
 The input has a frame in each line and an empty line between segments or, for labels, a sequence in each line.
 
@@ -23,15 +24,18 @@ all commands:
   --input-key KEY     of extern_data (data; for lm: delayed)
   --threads N         (1)
   --time N            run N more times, and print only the shortest wall and processor times in seconds
-acoustic, lm:
+acoustic, ctc, lm:
   --output TENSOR     (output/output_batch_major)
 lm, search:
   --max-batch-size N  histories or hypotheses in one call (64)
 lm:
   --state-lengths TENSOR  the placeholder for the lengths of a Transformer's histories
   --max-words N       of one history in one call (3)
-search:
+ctc:
+  --blank N           (the last class)
+ctc, search:
   --beam-size N       (12)
+search:
   --max-steps N       (the model's)
   --start-label N     feed this before the first step
   --write-position    write the variable i after each step, as RASR does for transducers
@@ -60,17 +64,22 @@ void print_line(const float* values, int64_t count) {
   std::puts("");
 }
 
+Array frame_scores(Graph& graph, const Input& input, const Array& segment, const std::string& name) {
+  Array output = std::move(run_on_segment(graph, input, segment, {name}, {})[0]);
+  if (output.type != kFloat || output.shape.size() != 3 || output.shape[0] != 1) {
+    throw Error("'" + name + "' is not floats of the shape [1, frames, classes]");
+  }
+  return output;
+}
+
 Command acoustic_command(Flags& flags) {
   const Input input = input_of(flags, "data");
   const std::string name = flags.text("--output", "output/output_batch_major");
   return [=](Graph& graph, const std::string& path) -> Job {
     return [=, &graph, segments = read_segments(graph, input, path)](bool printing) {
       for (const Array& segment : segments) {
-        const Array output = std::move(run_on_segment(graph, input, segment, {name}, {})[0]);
+        const Array output = frame_scores(graph, input, segment, name);
         const Shape& shape = output.shape;
-        if (output.type != kFloat || shape.size() != 3 || shape[0] != 1) {
-          throw Error("'" + name + "' is not floats of the shape [1, frames, classes]");
-        }
         for (int64_t t = 0; printing && t < shape[1]; ++t) print_line(output.as<float>() + t * shape[2], shape[2]);
         if (printing) std::puts("");
       }
@@ -102,6 +111,21 @@ void print_n_best(const std::vector<Result>& n_best) {
     std::puts("");
   }
   std::puts("");
+}
+
+Command ctc_command(Flags& flags) {
+  const Input input = input_of(flags, "data");
+  const std::string name = flags.text("--output", "output/output_batch_major");
+  const std::optional<int> blank = flags.count("--blank", 0);
+  const int beam_size = flags.count("--beam-size", 1).value_or(12);
+  return [=](Graph& graph, const std::string& path) -> Job {
+    return [=, &graph, segments = read_segments(graph, input, path)](bool printing) {
+      for (const Array& segment : segments) {
+        const std::vector<Result> n_best = search_ctc(frame_scores(graph, input, segment, name), blank, beam_size);
+        if (printing) print_n_best(n_best);
+      }
+    };
+  };
 }
 
 Command search_command(Flags& flags) {
@@ -150,7 +174,7 @@ void print_shortest_times(const Job& job, int runs) {
 
 void run(const std::string& name, Flags flags) {
   const std::map<std::string, Command (*)(Flags&)> commands{
-      {"acoustic", acoustic_command}, {"lm", lm_command}, {"search", search_command}};
+      {"acoustic", acoustic_command}, {"ctc", ctc_command}, {"lm", lm_command}, {"search", search_command}};
   if (!commands.count(name)) throw Error("there is no command '" + name + "'; see --help");
   const Command command = commands.at(name)(flags);
   const std::string meta_graph = flags.text("--graph"), checkpoint = flags.text("--checkpoint");

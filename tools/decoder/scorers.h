@@ -1,4 +1,4 @@
-// The three ways in which RASR uses a graph. docs/rasr.md has the order of the calls.
+// The ways in which RASR uses a graph. docs/guide/rasr.md has the order of the calls.
 #pragma once
 
 #include <optional>
@@ -51,6 +51,9 @@ struct Result {
 
 // The n-best list of a segment [1, T, ...], from a step-by-step graph.
 std::vector<Result> search(Graph& graph, const SearchOptions& options, const Array& segment);
+
+// The n-best list for the output [1, frames, classes] of a CTC model. By default the blank is the last class.
+std::vector<Result> search_ctc(const Array& output, std::optional<int> blank, int beam_size);
 
 // One row of each state variable.
 using State = std::vector<Array>;

@@ -1,9 +1,11 @@
 #include "text.h"
 
 #include <cmath>
+#include <codecvt>
 #include <cstdlib>
 #include <cstring>
 #include <fstream>
+#include <locale>
 #include <sstream>
 
 namespace decoder {
@@ -27,14 +29,21 @@ int to_count(double value, int least, const std::string& place) {
 template <typename Visit>
 void for_each_line(const std::string& path, Visit visit) {
   std::ifstream file(path);
-  std::string line;
-  for (int64_t number = 1; std::getline(file, line); ++number) {
-    if (number == 1 && line.rfind("\xEF\xBB\xBF", 0) == 0) line.erase(0, 3);
-    const std::string place = "'" + path + "', line " + std::to_string(number);
-    std::istringstream words(line);
-    std::vector<double> values;
-    for (std::string word; words >> word;) values.push_back(to_number(word, place));
-    visit(values, place);
+  std::wstring_convert<std::codecvt_utf8<wchar_t, 0x10ffff, std::consume_header>> utf8("?", L"?");
+  int64_t number = 0;
+  for (std::string bytes; std::getline(file, bytes);) {
+    std::string up_to_newline;
+    for (const wchar_t character : utf8.from_bytes(bytes)) up_to_newline += character < 128 ? character : '?';
+    // A line ends at LF, CRLF or CR.
+    if (up_to_newline.empty() || up_to_newline.back() != '\r') up_to_newline += '\r';
+    std::istringstream lines(up_to_newline);
+    for (std::string line; std::getline(lines, line, '\r');) {
+      const std::string place = "'" + path + "', line " + std::to_string(++number);
+      std::istringstream words(line);
+      std::vector<double> values;
+      for (std::string word; words >> word;) values.push_back(to_number(word, place));
+      visit(values, place);
+    }
   }
   if (!file.eof()) throw Error("cannot read '" + path + "'");
 }

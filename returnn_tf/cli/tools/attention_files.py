@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 from collections.abc import Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from returnn_tf.base import Config
-from returnn_tf.base.files import atomic_path
 from returnn_tf.base.log import RESULT, log
+from returnn_tf.base.outputs import atomic_path, claimed, reserved
 from returnn_tf.cli.tools.attention_reader import Attended, AttentionReader
 from returnn_tf.cli.tools.figures import figure
 from returnn_tf.datasets import HDFWriter, Vocabulary
-from returnn_tf.engine.outputs import check_output_file
 
 __all__ = ["write_weights"]
 
@@ -24,26 +23,41 @@ _MAX_LABELS_SHOWN = 80
 
 
 def write_weights(config: Config, flags: argparse.Namespace) -> None:
+    count = _write_hdf(config, flags) if flags.output_format == "hdf" else _write_folder(config, flags)
+    target = flags.output_file if flags.output_format == "hdf" else flags.dump_dir
+    log.log(RESULT, "wrote the weights of %d sequences to %s.", count, target)
+
+
+def _write_hdf(config: Config, flags: argparse.Namespace) -> int:
+    count = 0
+    with claimed(flags.output_file, overwrite=flags.overwrite, inputs=[config.files, flags.data]):
+        reader = AttentionReader(config, flags)
+        with HDFWriter(flags.output_file) as writer:
+            for seq in itertools.chain.from_iterable(reader.batches()):
+                [weights] = seq.weights.values()
+                writer.add_batch([seq.tag], weights[None], [[size] for size in weights.shape[:2]])
+                count += 1
+    return count
+
+
+def _write_folder(config: Config, flags: argparse.Namespace) -> int:
+    """The names depend on the data, so each file is claimed when its turn comes."""
     reader, count = AttentionReader(config, flags), 0
     stem = f"{Path(flags.config_file).stem}_ep{reader.model.loaded_epoch:03d}"
     suffix = f"_dropout{flags.dropout:.2f}" if flags.dropout is not None else "_train" * flags.train_flag
-    with ExitStack() as stack:
-        if flags.output_format == "hdf":
-            check_output_file(flags.output_file)
-            writer = stack.enter_context(HDFWriter(flags.output_file))
+    with reserved(flags.dump_dir / f"{stem}_{flags.output_format}{suffix}"):
         for batch in reader.batches():
             count += len(batch)
             if flags.output_format == "npy":
-                _write_arrays(flags.dump_dir / f"{stem}_data_{batch[0].index}_{batch[-1].index}.npy", batch)
+                path = flags.dump_dir / f"{stem}_data_{batch[0].index}_{batch[-1].index}.npy"
+                with claimed(path, overwrite=flags.overwrite):
+                    _write_arrays(path, batch)
                 continue
             for seq, name, weights in [(each, *item) for each in batch for item in each.weights.items()]:
-                if flags.output_format == "hdf":
-                    writer.add_batch([seq.tag], weights[None], [[size] for size in weights.shape[:2]])
-                else:
-                    path = flags.dump_dir / f"{stem}_plt_{seq.index:05d}_{name.replace('/', '_')}{suffix}.png"
+                path = flags.dump_dir / f"{stem}_plt_{seq.index:05d}_{name.replace('/', '_')}{suffix}.png"
+                with claimed(path, overwrite=flags.overwrite):
                     _write_picture(path, seq, weights, reader.vocabulary)
-    target = flags.output_file if flags.output_format == "hdf" else flags.dump_dir
-    log.log(RESULT, "wrote the weights of %d sequences to %s.", count, target)
+    return count
 
 
 def _write_arrays(path: Path, batch: Sequence[Attended]) -> None:

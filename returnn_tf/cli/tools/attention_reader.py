@@ -9,23 +9,23 @@ from contextlib import closing
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
+import tree
 
 from returnn_tf.base import Config, UserError
 from returnn_tf.base.errors import located
 from returnn_tf.base.log import log
 from returnn_tf.datasets import BatchOptions, Dataset
-from returnn_tf.datasets.epoch_filter import EpochWiseFilter
-from returnn_tf.datasets.feed import Batch, Feed
-from returnn_tf.datasets.from_config import config_dataset
-from returnn_tf.datasets.seq_lists import examples
+from returnn_tf.datasets.batching.feed import Batch, Feed
+from returnn_tf.datasets.core.from_config import config_dataset
+from returnn_tf.datasets.files.lists import examples
+from returnn_tf.datasets.sampling.epoch_filter import EpochWiseFilter
 from returnn_tf.engine.devices import select_device
-from returnn_tf.engine.model import Model
+from returnn_tf.engine.inference import BatchOutput
+from returnn_tf.engine.model import ModelRuntime
 from returnn_tf.engine.outputs import batch_major
-from returnn_tf.engine.passes import explain
-from returnn_tf.engine.search import target_of, vocabulary_of
-from returnn_tf.engine.unsupported import check_supported
-from returnn_tf.layers.rec.choice import beam_size_of
+from returnn_tf.engine.preflight import check_supported
+from returnn_tf.engine.vocabularies import target_of, vocabulary_of
+from returnn_tf.layers.search.choice import beam_size_of
 from returnn_tf.network import Mode, Network
 from returnn_tf.tensor import RunContext, batch_dim, lengths_key, ops
 
@@ -50,7 +50,7 @@ class AttentionReader:
         check_supported(config, "forward")
         select_device(config)
         self._flags, self._dataset = flags, _dataset(config, flags)
-        self.model = model = Model.trained(config)
+        self.model = model = ModelRuntime.trained(config)
         if flags.dropout is not None:
             _set_dropout(model.stage.layers, flags.dropout)
         self._layers = {name: f"{flags.rec_layer}/{name}" for name in flags.layers or ["att_weights"]}
@@ -64,25 +64,27 @@ class AttentionReader:
         more_keys = [key for key in self._keys.values() if key in extern_data and key in self._dataset.get_data_keys()]
         train = flags.train_flag or bool(flags.dropout)
         self._step = model.compile(graph, self._fetch, train=train, more_keys=[*more_keys, "seq_idx"])
+        model.sample_rates.impose(self._dataset)
 
     def _fetch(self, run: RunContext, network: Network) -> dict[str, Any]:
         run.updates.clear()
         layers = [self._flags.rec_layer, *self._layers.values()]
         scores = network.scores(self._flags.rec_layer)
         rows = [batch_dim, *(scores.dims_without(batch_dim) if scores else [])]
-        best = [tf.argmax(scores.raw_as(rows), 1)] if scores else []
-        return {layer: (*batch_major(run, ops.ensure_dims(network[layer], *rows), layer), best) for layer in layers}
+        padded = {layer: batch_major(run, ops.ensure_dims(network[layer], *rows), layer) for layer in layers}
+        return {layer: BatchOutput(*padded[layer], scores.raw_as(rows) if scores else ()) for layer in layers}
 
     def batches(self) -> Iterator[list[Attended]]:
         flags, left = self._flags, self._flags.num_seqs if self._flags.num_seqs >= 0 else None
+        self._dataset.use_keys(self._step.templates)
         self._dataset.init_seq_order(1, seq_list=flags.seq_list)
-        options = BatchOptions(flags.batch_size, self.model.config.int("max_seqs"), min_seq_length=flags.min_seq_len)
+        options = BatchOptions(flags.batch_size, self.model.config.settings.max_seqs, min_seq_length=flags.min_seq_len)
         feed = Feed(self._dataset, self._step.templates, options)
         with closing(iter(feed)) as batches:
             for batch in batches:
                 if left == 0:
                     return
-                arrays = tf.nest.map_structure(np.asarray, (batch.tensors, self._fetched(batch)))
+                arrays = tree.map_structure(np.asarray, (batch.tensors, self._fetched(batch)))
                 rows = [self._row(row, tag, *arrays) for row, tag in enumerate(batch.tags[:left])]
                 left = left and left - len(rows)
                 yield rows
@@ -90,27 +92,19 @@ class AttentionReader:
 
     def _fetched(self, batch: Batch) -> dict[str, Any]:
         with located(f"the batch of {examples(batch.tags)}"):
-            try:
-                return self._step.function(batch.tensors, tf.constant(self.model.steps_done, tf.int64))[1]
-            except tf.errors.OpError as error:
-                raise explain(error) from error
+            return self.model.run(self._step, batch.tensors)[1]
 
     def _row(self, row: int, tag: str, batch: dict[str, np.ndarray], fetched: dict[str, Any]) -> Attended:
-        def best(layer: str) -> np.ndarray:
-            values, lengths, hypotheses = fetched[layer]
-            index = row, *(each[row] for each in hypotheses)
-            return np.asarray(values[index])[tuple(slice(each[index]) for each in lengths)]
-
         inputs = {
             name: batch[key][row, : batch[lengths_key(key)][row]] if lengths_key(key) in batch else batch[key][row]
             for name, key in self._keys.items()
             if key in batch
         }
-        weights = {name: best(layer) for name, layer in self._layers.items()}
+        weights = {name: fetched[layer].best(row) for name, layer in self._layers.items()}
         for name, array in weights.items():
             if array.ndim < 2:
                 raise UserError("it has one number a step, and so no weights.", where=f"layer {self._layers[name]!r}")
-        return Attended(int(batch["seq_idx"][row]), tag, inputs, best(self._flags.rec_layer), weights)
+        return Attended(int(batch["seq_idx"][row]), tag, inputs, fetched[self._flags.rec_layer].best(row), weights)
 
 
 def _dataset(config: Config, flags: argparse.Namespace) -> Dataset:

@@ -9,13 +9,13 @@ from pathlib import Path
 from returnn_tf.base import UserError
 from returnn_tf.base.literals import parse_literal
 from returnn_tf.cli.loading import load_config
-from returnn_tf.cli.tools.common import position, run
+from returnn_tf.cli.tools.common import add_overwrite_flag, position, run
 
 __all__ = ["main"]
 
 
-def main(words: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="get-attention-weights.py", description=__doc__)
+def main(words: Sequence[str] | None = None, prog: str | None = None) -> int:
+    parser = argparse.ArgumentParser(prog=prog, description=__doc__)
     add = parser.add_argument
     add("config_file")
     add("--epoch", type=position, help="by default the newest")
@@ -44,6 +44,7 @@ def main(words: Sequence[str] | None = None) -> int:
     add("--output_format", default="npy", choices=["npy", "png", "hdf"])
     add("--dump_dir", type=Path, help="the folder for npy and png")
     add("--output_file", help="the file for hdf")
+    add_overwrite_flag(parser)
     return run(parser, _dump, words)
 
 

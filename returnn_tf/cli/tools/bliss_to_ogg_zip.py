@@ -15,15 +15,16 @@ import numpy as np
 import soundfile
 
 from returnn_tf.base.errors import UserError, located
-from returnn_tf.base.files import atomic_path
 from returnn_tf.base.log import RESULT, log
-from returnn_tf.cli.tools.common import run
-from returnn_tf.datasets.audio.decoding import Audio, decode, sound_errors
+from returnn_tf.base.outputs import atomic_path, claimed
+from returnn_tf.cli.tools.common import add_overwrite_flag, run
+from returnn_tf.datasets.audio.decoding import decode, sound_errors
+from returnn_tf.datasets.audio.samples import Audio
 from returnn_tf.datasets.audio.stores import Folder
+from returnn_tf.datasets.files.lists import examples, read_seq_list
 from returnn_tf.datasets.rasr.archive import Entry, read_index
 from returnn_tf.datasets.rasr.bliss import Segment, read_segments
 from returnn_tf.datasets.rasr.payloads import parse_features
-from returnn_tf.datasets.seq_lists import examples, read_seq_list
 
 __all__ = ["main"]
 
@@ -31,14 +32,14 @@ _SLACK_SECONDS = 0.05
 _WRITE_BLOCK = 2**15  # libvorbis overflows its stack on much larger ones.
 
 
-def main(words: Sequence[str] | None = None) -> int:
-    return run(_parser(), _convert, words)
+def main(words: Sequence[str] | None = None, prog: str | None = None) -> int:
+    return run(_parser(prog), _convert, words)
 
 
-def _parser() -> argparse.ArgumentParser:
-    flags = argparse.ArgumentParser(description=__doc__)
+def _parser(prog: str | None) -> argparse.ArgumentParser:
+    flags = argparse.ArgumentParser(prog=prog, description=__doc__)
     flags.add_argument("bliss_filename")
-    flags.add_argument("--output", required=True, help="NAME.zip, which must not exist; '' only checks the corpus")
+    flags.add_argument("--output", required=True, help="NAME.zip; '' only checks the corpus")
     flags.add_argument("--subset_segment_file", help="take only the segments that it lists")
     flags.add_argument("--no_ogg", action="store_true", help="write the list of segments without audio")
     flags.add_argument("--no_conversion", action="store_true", help="copy the recordings, each a segment in Ogg")
@@ -47,14 +48,21 @@ def _parser() -> argparse.ArgumentParser:
     flags.add_argument("--raw_sample_rate", type=int, default=8000, help="of the audio, for --sprint_cache")
     flags.add_argument("--feat_sample_rate", type=int, default=100, help="frames per second, for --sprint_cache")
     flags.add_argument("--no_cleanup", action="store_true", help="no effect: there is no temporary folder")
-    flags.add_argument("--ffmpeg_loglevel", help="no effect: ffmpeg is not used")
+    flags.add_argument("--ffmpeg_loglevel", help="no effect: no ffmpeg process runs")
     flags.add_argument("--ffmpeg_acodec", help="not implemented")
+    add_overwrite_flag(flags)
     return flags
 
 
 def _convert(options: argparse.Namespace) -> None:
-    """The zip file appears only when it is complete."""
     _check(options)
+    inputs = [options.bliss_filename, options.subset_segment_file, glob.glob(options.sprint_cache or "")]
+    with claimed(options.output, overwrite=options.overwrite, inputs=inputs):
+        _write(options)
+
+
+def _write(options: argparse.Namespace) -> None:
+    """The zip file appears only when it is complete."""
     segments = _chosen_segments(options.bliss_filename, options.subset_segment_file)
     cutter, output, entries = _Cutter(options), Path(options.output), []
     if not options.output:
@@ -82,8 +90,6 @@ def _check(options: argparse.Namespace) -> None:
         raise UserError("--raw_sample_rate must be a multiple of --feat_sample_rate.")
     if options.output and not options.output.lower().endswith(".zip"):
         raise UserError(f"--output must end in .zip, and {options.output!r} does not.")
-    if options.output and Path(options.output).exists():
-        raise UserError(f"{options.output!r} exists.", "Remove it, or choose another --output.")
 
 
 def _chosen_segments(corpus: str, subset_file: str | None) -> Sequence[Segment]:
@@ -105,7 +111,7 @@ class _Cutter:
 
     def __init__(self, options: argparse.Namespace) -> None:
         self._options = options
-        self._recording = functools.lru_cache(maxsize=1)(lambda path: decode(Folder("").read(path)))
+        self._recording = functools.lru_cache(maxsize=1)(_decoded)
         self._caches: Mapping[str, Entry] = {}
         if pattern := options.sprint_cache:
             paths = sorted(glob.glob(pattern)) or [pattern]
@@ -120,7 +126,8 @@ class _Cutter:
             total = len(samples) / rate
             seconds = (total if segment.end == math.inf else segment.end) - segment.start
             if segment.start + seconds > total + _SLACK_SECONDS:
-                log.warning("%s ends at %s s, but its recording at %.2f s.", segment.name, segment.end, total)
+                hint = "Its text may be for audio that is missing. Mend the recording, or the segment's end."
+                raise UserError(f"it ends at {segment.end} s, but its recording at {total:.2f} s.", hint)
             if self._options.no_ogg:
                 return b"", seconds
             if self._options.no_conversion:
@@ -155,6 +162,11 @@ class _Cutter:
         if not starts or min(starts) < 0 or max(starts) + step // 2 > len(samples):
             raise UserError("its frames in --sprint_cache do not lie within the segment.")
         return np.pad(samples, [(0, step), (0, 0)])[np.add.outer(starts, np.arange(step)).ravel()]
+
+
+def _decoded(path: str) -> Audio:
+    with Folder("").open(path) as file:
+        return decode(file)
 
 
 def _copy(segment: Segment, recording_seconds: float) -> bytes:

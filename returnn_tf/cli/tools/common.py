@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import argparse
-import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from returnn_tf.base import Config, UserError
-from returnn_tf.base.errors import located
 from returnn_tf.base.log import configure
+from returnn_tf.cli.arguments import add_overwrite_flag
 from returnn_tf.cli.loading import load_config
 from returnn_tf.cli.program import exit_status
-from returnn_tf.datasets import Dataset, DatasetSeq, init_dataset
-from returnn_tf.datasets.from_config import config_dataset
+from returnn_tf.datasets import Dataset, init_dataset
+from returnn_tf.datasets.core.from_config import config_dataset
 
-__all__ = ["SOURCE_HELP", "chosen_sequences", "open_dataset", "position", "run", "stop_after"]
+__all__ = ["SOURCE_HELP", "add_overwrite_flag", "open_dataset", "position", "run", "stop_after"]
 
 SOURCE_HELP = "a config file, HDF files joined by commas, or a dataset's dict in Python"
 
@@ -42,7 +41,12 @@ def open_dataset(source: str, key: str | None = None) -> Dataset:
     if "," in source and not os.path.exists(source):
         return init_dataset(source)
     config = load_config([source], {})
-    return config_dataset(config, key or "train", (config.typed_value("eval_datasets") or {}).get(key))
+    dataset = config_dataset(config, key or "train", (config.settings.eval_datasets or {}).get(key))
+    if dataset.rate_choice.corpora():
+        from returnn_tf.engine.sample_rates import impose_rate_of_config
+
+        impose_rate_of_config(config, dataset)
+    return dataset
 
 
 def position(text: str) -> int:
@@ -55,13 +59,3 @@ def position(text: str) -> int:
 def stop_after(last: int) -> int | None:
     """The end of a slice up to and including position `last`. A negative one means no end."""
     return None if last < 0 else last + 1
-
-
-def chosen_sequences(dataset: Dataset, first: int, last: int) -> Iterator[DatasetSeq]:
-    """Those of the current epoch from position `first` to `last`."""
-    with located(f"dataset {dataset.name!r}"):
-        # Streams cannot jump, and some make each sequence from the state that the one before has left.
-        start = first if dataset.have_get_corpus_seq() else 0
-        stop = stop_after(last)
-        # Called through the class, because a user's subclass may keep its data under that name.
-        yield from itertools.islice(Dataset.sequences(dataset, start), first - start, stop and max(stop - start, 0))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from returnn_tf.base.log import RESULT, log
 from returnn_tf.cli.loading import load_config
-from returnn_tf.cli.tools.common import run
+from returnn_tf.cli.tools.common import add_overwrite_flag, run
 
 __all__ = ["TASK", "main"]
 
@@ -16,8 +16,8 @@ TASK = "compile_tf_graph.py"
 """What a config sees as its `task`. Many build their network for recognition unless that is "train"."""
 
 
-def main(words: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="compile_tf_graph.py", description=__doc__)
+def main(words: Sequence[str] | None = None, prog: str | None = None) -> int:
+    parser = argparse.ArgumentParser(prog=prog, description=__doc__)
     add = parser.add_argument
     add("config")
     add("--epoch", type=epoch, help="whose network to take, with get_network or pretrain (default: the last)")
@@ -33,6 +33,7 @@ def main(words: Sequence[str] | None = None) -> int:
     add("--output_file", metavar="FILE", help="ending in .meta, .metatxt, .pb, .pbtxt or .logdir")
     add("--output_file_model_params_list", metavar="FILE", help="for the names of the parameters")
     add("--output_file_state_vars_list", metavar="FILE", help="for the names of the state variables")
+    add_overwrite_flag(parser)
     return run(parser, _compile, words)
 
 
@@ -45,7 +46,8 @@ def epoch(text: str) -> int:
 
 def _compile(arguments: argparse.Namespace) -> None:
     config = load_config([arguments.config], {"task": TASK, "device": arguments.device})
-    from returnn_tf.export.rasr import GraphOptions, OutputFiles, compile_graph  # TensorFlow is now loaded, quietly.
+    from returnn_tf.export.exporter import run_export  # TensorFlow is now loaded, quietly.
+    from returnn_tf.export.rasr import GraphOptions, OutputFiles, RasrExporter
 
     options = GraphOptions(
         epoch=arguments.epoch,
@@ -62,13 +64,17 @@ def _compile(arguments: argparse.Namespace) -> None:
         arguments.rec_step_by_step_output_file,
         arguments.output_file_model_params_list,
         arguments.output_file_state_vars_list,
+        overwrite=arguments.overwrite,
     )
-    built, difference = compile_graph(config, options, files)
+    exporter = RasrExporter(config, options, files)
+    difference, built = run_export(exporter), exporter.built
     if built.description and not files.description:
         print(json.dumps(built.description, indent=2, sort_keys=True))
     sizes = len(built.meta.graph_def.node), len(built.params), len(built.state_vars)
     log.info("the graph has %d ops, %d parameters and %d state variables.", *sizes)
     log.log(RESULT, "checked in a fresh process: the largest difference from the model is %.2g.", difference)
+    if exporter.rasr_texts:
+        log.log(RESULT, "for RASR: %s", ", ".join(exporter.rasr_texts))
     if built.libraries:
         log.log(RESULT, "required-libraries = %s", ":".join(built.libraries))
     log.log(RESULT, "%s", f"wrote {files.graph}" if files.graph else "there is no --output_file, so it is not written.")

@@ -7,23 +7,26 @@ import io
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack
 
 import numpy as np
 
 from returnn_tf.base.errors import UserError, located, unknown
-from returnn_tf.base.files import atomic_path, write_text
 from returnn_tf.base.log import RESULT, log
-from returnn_tf.cli.tools.common import SOURCE_HELP, chosen_sequences, open_dataset, position, run
-from returnn_tf.cli.tools.moments import Moments
+from returnn_tf.base.moments import Moments
+from returnn_tf.base.outputs import atomic_path, claimed, write_text
+from returnn_tf.cli.tools.common import SOURCE_HELP, add_overwrite_flag, open_dataset, position, run
 from returnn_tf.datasets import Dataset, DatasetSeq, Vocabulary
+from returnn_tf.datasets.hdf.dumping import chosen_sequences
 
 __all__ = ["main"]
 
 _Seqs = Iterable[DatasetSeq]
+_LIST_NAMES = {"dump_tag": "seq-tags.txt", "dump_seq_len": "seq-lens.txt"}
 
 
-def main(words: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="dump-dataset.py", description=__doc__)
+def main(words: Sequence[str] | None = None, prog: str | None = None) -> int:
+    parser = argparse.ArgumentParser(prog=prog, description=__doc__)
     add = parser.add_argument
     add("source", help=SOURCE_HELP)
     add("--dataset", help="which dataset of the config (default: train)")
@@ -41,7 +44,30 @@ def main(words: Sequence[str] | None = None) -> int:
     add("--stats", action="store_true", help="show the mean and standard deviation of each feature")
     add("--dump_stats", metavar="PREFIX", help="save those to PREFIX.mean.txt and PREFIX.std_dev.txt")
     add("--verbosity", type=int, default=4)
-    return run(parser, _dump, words)
+    add_overwrite_flag(parser)
+    return run(parser, _claim_and_dump, words)
+
+
+def _claim_and_dump(arguments: argparse.Namespace) -> None:
+    """Files of single sequences are claimed when their turn comes."""
+    paths = [*_stats_paths(arguments)] if arguments.dump_stats else []
+    paths += [_list_path(arguments)] if arguments.type in _LIST_NAMES else []
+    with ExitStack() as claims:
+        for path in () if arguments.get_num_seqs else paths:
+            claims.enter_context(_claimed(path, arguments))
+        _dump(arguments)
+
+
+def _claimed(path: str, arguments: argparse.Namespace) -> AbstractContextManager[None]:
+    return claimed(path, overwrite=arguments.overwrite, inputs=arguments.source)
+
+
+def _stats_paths(arguments: argparse.Namespace) -> tuple[str, str]:
+    return f"{arguments.dump_stats}.mean.txt", f"{arguments.dump_stats}.std_dev.txt"
+
+
+def _list_path(arguments: argparse.Namespace) -> str:
+    return arguments.dump_prefix + _LIST_NAMES[arguments.type]
 
 
 def _dump(arguments: argparse.Namespace) -> None:
@@ -83,8 +109,8 @@ def _measured(seqs: _Seqs, arguments: argparse.Namespace) -> Iterator[DatasetSeq
     if values:
         log.log(RESULT, "values of %r in %d frames: %s", arguments.key, values.count, values)
     if values and arguments.dump_stats:
-        _save(f"{arguments.dump_stats}.mean.txt", values.mean)
-        _save(f"{arguments.dump_stats}.std_dev.txt", values.std_dev)
+        for path, array in zip(_stats_paths(arguments), (values.mean, values.std_dev), strict=True):
+            _save(path, array)
 
 
 def _numbers(seq: DatasetSeq, key: str) -> np.ndarray:
@@ -130,13 +156,13 @@ def _print_shapes(seqs: _Seqs, *_: object) -> None:
 
 
 def _write_tags(seqs: _Seqs, _: Dataset, arguments: argparse.Namespace) -> None:
-    write_text(path := f"{arguments.dump_prefix}seq-tags.txt", "".join(f"{seq.seq_tag}\n" for seq in seqs))
+    write_text(path := _list_path(arguments), "".join(f"{seq.seq_tag}\n" for seq in seqs))
     log.log(RESULT, "wrote %s.", path)
 
 
 def _write_lengths(seqs: _Seqs, _: Dataset, arguments: argparse.Namespace) -> None:
     entries = "".join(f"{seq.seq_tag!r}: {seq.num_frames[arguments.key]},\n" for seq in seqs)
-    write_text(path := f"{arguments.dump_prefix}seq-lens.txt", f"{{\n{entries}}}\n")
+    write_text(path := _list_path(arguments), f"{{\n{entries}}}\n")
     log.log(RESULT, "wrote %s.", path)
 
 
@@ -144,7 +170,8 @@ def _write_arrays(seqs: _Seqs, dataset: Dataset, arguments: argparse.Namespace) 
     targets = [key for key in dataset.get_target_list() if dataset.get_data_dtype(key) != "string"]
     for seq in seqs:
         for name, key in ({"data": arguments.key} | {f"targets.{key}": key for key in targets}).items():
-            _save(f"{arguments.dump_prefix}{seq.seq_idx}.{name}{arguments.dump_postfix}", _numbers(seq, key))
+            with _claimed(path := f"{arguments.dump_prefix}{seq.seq_idx}.{name}{arguments.dump_postfix}", arguments):
+                _save(path, _numbers(seq, key))
     log.log(RESULT, "wrote %s*%s.", arguments.dump_prefix, arguments.dump_postfix)
 
 
@@ -164,7 +191,8 @@ def _plot(seqs: _Seqs, _: Dataset, arguments: argparse.Namespace) -> None:
         axes.set_title(seq.seq_tag, parse_math=False)
         axes.set(xlabel="frame", ylabel=arguments.key)
         if pyplot.get_backend().lower() == "agg":
-            with atomic_path(path := f"{arguments.dump_prefix}{seq.seq_idx}.{arguments.key}.png") as partial:
+            path = f"{arguments.dump_prefix}{seq.seq_idx}.{arguments.key}.png"
+            with _claimed(path, arguments), atomic_path(path) as partial:
                 figure.savefig(partial, format="png")
             log.log(RESULT, "wrote %s.", path)
         else:

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from returnn_tf.base import UserError
-from returnn_tf.base.files import PathLike, atomic_path
+from returnn_tf.base.files import PathLike
+from returnn_tf.base.outputs import atomic_path
 
 __all__ = ["figure"]
 

@@ -6,7 +6,7 @@ import argparse
 import ast
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,11 +14,16 @@ from returnn_tf.base.errors import located, unknown
 from returnn_tf.cli.loading import import_tensorflow_quietly
 from returnn_tf.cli.tools.common import run
 
+if TYPE_CHECKING:
+    from returnn_tf.engine.checkpoints.formats import Stored
+
 __all__ = ["main"]
 
+_TYPE_NAMES = {"float16": "half", "float32": "float", "float64": "double"}
 
-def main(words: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="tf_inspect_checkpoint.py", description=__doc__)
+
+def main(words: Sequence[str] | None = None, prog: str | None = None) -> int:
+    parser = argparse.ArgumentParser(prog=prog, description=__doc__)
     parser.add_argument("--file_name", required=True, help="the checkpoint's prefix, or one of its files")
     parser.add_argument("--tensor_name", help="print this tensor, with its statistics")
     parser.add_argument("--all_tensors", nargs="?", const=True, type=truth, help="do that for each tensor")
@@ -46,7 +51,7 @@ def print_option(text: str) -> tuple[str, Any]:
 
 def _inspect(arguments: argparse.Namespace) -> None:
     import_tensorflow_quietly()
-    from returnn_tf.engine.checkpoints import Checkpoint
+    from returnn_tf.engine.checkpoints.files import Checkpoint
 
     checkpoint, name = Checkpoint.named(arguments.file_name), arguments.tensor_name
     with checkpoint.arrays() as arrays, np.printoptions(**dict(arguments.printoptions)):
@@ -60,11 +65,12 @@ def _inspect(arguments: argparse.Namespace) -> None:
             _print_list(arrays)
 
 
-def _print_list(reader: Any) -> None:
+def _print_list(stored: Stored) -> None:
     """The lines have the form that TensorFlow gives them."""
-    print(*sorted(reader.debug_string().decode().splitlines()), sep="\n")
-    shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
-    sizes = [math.prod(shape) for name, shape in shapes.items() if dtypes[name].is_floating]
+    for name in stored:
+        dtype, shape = stored.dtypes[name].name, ",".join(map(str, stored.shapes[name]))
+        print(f"{name} (DT_{_TYPE_NAMES.get(dtype, dtype).upper()}) [{shape}]")
+    sizes = [math.prod(shape) for name, shape in stored.shapes.items() if stored.dtypes[name].is_floating]
     print(f"{sum(sizes):,} parameters in {len(sizes):,} tensors")
 
 

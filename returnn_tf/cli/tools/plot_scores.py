@@ -11,8 +11,9 @@ from returnn_tf.base import UserError
 from returnn_tf.base.errors import unknown
 from returnn_tf.base.files import read_text, require_file
 from returnn_tf.base.log import RESULT, log
+from returnn_tf.base.outputs import claimed
 from returnn_tf.cli.loading import import_tensorflow_quietly, load_config
-from returnn_tf.cli.tools.common import run
+from returnn_tf.cli.tools.common import add_overwrite_flag, run
 from returnn_tf.cli.tools.figures import figure
 
 __all__ = ["main"]
@@ -23,12 +24,18 @@ _COLUMNS = 3
 _Curve = dict[int, float]
 
 
-def main(words: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="plot-scores.py", description=__doc__)
+def main(words: Sequence[str] | None = None, prog: str | None = None) -> int:
+    parser = argparse.ArgumentParser(prog=prog, description=__doc__)
     parser.add_argument("runs", nargs="+", metavar="RUN", help="a learning-rate file, or a config that names one")
     parser.add_argument("--output", default="scores.png", help="a .png, .svg or .pdf file (default: %(default)s)")
     parser.add_argument("--keys", nargs="+", metavar="KEY", help="such as dev_score (default: all)")
-    return run(parser, _plot, words)
+    add_overwrite_flag(parser)
+    return run(parser, _claim_and_plot, words)
+
+
+def _claim_and_plot(arguments: argparse.Namespace) -> None:
+    with claimed(arguments.output, overwrite=arguments.overwrite, inputs=arguments.runs):
+        _plot(arguments)
 
 
 def _plot(arguments: argparse.Namespace) -> None:
@@ -63,7 +70,7 @@ def _draw(axes: Any, measure: str, curves: dict[str, _Curve]) -> None:
 def _curves(source: str) -> dict[str, _Curve]:
     """The value in each epoch, by key. Epochs that only have their learning rate planned are left out."""
     import_tensorflow_quietly()
-    from returnn_tf.engine.history import History
+    from returnn_tf.engine.optim.learning_rate_file import History
 
     is_history = re.match(r"\s*(\{\s*(\d|\})|$)", read_text(source))
     path = source if is_history else load_config([source], {}).value("learning_rate_file")

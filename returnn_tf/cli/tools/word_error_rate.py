@@ -1,30 +1,34 @@
-"""Score the hypotheses that search wrote in the format "py" against references."""
+"""Score the hypotheses that search wrote in the format "py" against references. Subwords are joined first."""
 
 from __future__ import annotations
 
 import argparse
+import sys
 from collections.abc import Sequence
 
 import numpy as np
 
 from returnn_tf.base import Config
 from returnn_tf.base.errors import UserError, located, unknown
-from returnn_tf.base.files import write_text
 from returnn_tf.base.log import RESULT, STEP, log
+from returnn_tf.base.outputs import claimed, write_text
+from returnn_tf.base.text import decode, split_words
 from returnn_tf.cli.loading import import_tensorflow_quietly, load_config
-from returnn_tf.cli.tools.common import chosen_sequences, position, run, stop_after
+from returnn_tf.cli.tools.common import add_overwrite_flag, position, run, stop_after
 from returnn_tf.datasets import Dataset
-from returnn_tf.datasets.from_config import config_dataset
-from returnn_tf.datasets.seq_lists import examples, read_tag_dict
+from returnn_tf.datasets.core.from_config import config_dataset
+from returnn_tf.datasets.files.lists import examples, read_tag_dict
+from returnn_tf.datasets.hdf.dumping import chosen_sequences
 from returnn_tf.datasets.text.text_dict import is_n_best
+from returnn_tf.datasets.vocabulary.joining import SPACE_MARK, join_bpe, join_sentence_pieces, spell_piece
 
 __all__ = ["main"]
 
 _PAIRS_PER_CALL = 1024
 
 
-def main(words: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="calculate-word-error-rate.py", description=__doc__)
+def main(words: Sequence[str] | None = None, prog: str | None = None) -> int:
+    parser = argparse.ArgumentParser(prog=prog, description=__doc__)
     add = parser.add_argument
     add("--hyps", required=True, help="a dict of tag to text, or to an n-best list, whose first entry counts")
     add("--refs", help="the references, in the same format")
@@ -35,11 +39,20 @@ def main(words: Sequence[str] | None = None) -> int:
     add("--endseq", type=int, default=-1, help="the last reference to score (default: the end)")
     add("--expect_full", action="store_true", help="fail if a hypothesis has no reference")
     add("--out", help="a file for the rate in percent")
+    add_overwrite_flag(parser)
     add("--verbosity", type=int, default=4, help="5 lists each sequence")
     return run(parser, _score, words)
 
 
 def _score(arguments: argparse.Namespace) -> None:
+    inputs = [arguments.hyps, arguments.refs, arguments.dataset, arguments.config]
+    with claimed(arguments.out, overwrite=arguments.overwrite, inputs=inputs, may_repeat=True):
+        percent = _error_rate(arguments)
+        if arguments.out:
+            write_text(arguments.out, f"{percent:.2f}\n")
+
+
+def _error_rate(arguments: argparse.Namespace) -> float:
     hypotheses, references = _read_texts(arguments.hyps), _references(arguments)
     with located(f"file {arguments.hyps!r}"):
         if missing := [tag for tag, _ in references if tag not in hypotheses]:
@@ -50,25 +63,41 @@ def _score(arguments: argparse.Namespace) -> None:
             if arguments.expect_full:
                 raise UserError(message)
             log.warning("%s", message)
-    if not (num_words := sum(len(text.split()) for _, text in references)):
+    tags = [tag for tag, _ in references]
+    found = _as_words([hypotheses[tag] for tag in tags], "hypotheses")
+    expected = _as_words([text for _, text in references], "references")
+    if not (num_words := sum(map(len, expected))):
         raise UserError("the references hold no words.")
-    starts = range(0, len(references), _PAIRS_PER_CALL)
-    num_errors = sum(_count_errors(hypotheses, references[start : start + _PAIRS_PER_CALL]) for start in starts)
+    parts = (slice(start, start + _PAIRS_PER_CALL) for start in range(0, len(tags), _PAIRS_PER_CALL))
+    num_errors = sum(_count_errors(tags[part], found[part], expected[part]) for part in parts)
     log.log(RESULT, "%d errors in %d words of %d sequences.", num_errors, num_words, len(references))
     log.log(RESULT, "Final WER: %.2f%%", percent := 100 * num_errors / num_words)
-    if arguments.out:
-        write_text(arguments.out, f"{percent:.2f}\n")
+    return percent
 
 
-def _count_errors(hypotheses: dict[str, str], references: list[tuple[str, str]]) -> int:
+def _as_words(texts: list[str], name: str) -> list[list[str]]:
+    """The words of each text, without an end label. The texts together tell which kind of subwords they have."""
+    if 2 * sum(SPACE_MARK in text for text in texts) >= max(sum(map(bool, texts)), 1):
+        log.info("The %s are SentencePiece's pieces, which are joined into words.", name)
+        texts = [join_sentence_pieces(map(spell_piece, split_words(text))) for text in texts]
+    elif any(word.endswith("@@") and word != "@@" for text in texts if "@@" in text for word in split_words(text)):
+        log.info("The %s have pieces that end in @@, which are joined into words.", name)
+        texts = [join_bpe(" ".join(_words(text))) for text in texts]
+    return list(map(_words, texts))
+
+
+def _words(text: str) -> list[str]:
+    words = list(map(sys.intern, split_words(text)))
+    return words[:-1] if words[-1:] == ["</s>"] else words
+
+
+def _count_errors(tags: list[str], hypotheses: list[list[str]], references: list[list[str]]) -> int:
     import_tensorflow_quietly()
-    from returnn_tf.engine.error_rate import edit_distances
+    from returnn_tf.engine.reporting.error_rate import edit_distances
 
-    errors = edit_distances(
-        [hypotheses[tag].split() for tag, _ in references], [text.split() for _, text in references]
-    )
-    for (tag, text), count in zip(references, errors, strict=True):
-        log.log(STEP, "%s: %d errors in %d words", tag, count, len(text.split()))
+    errors = edit_distances(hypotheses, references)
+    for tag, words, count in zip(tags, references, errors, strict=True):
+        log.log(STEP, "%s: %d errors in %d words", tag, count, len(words))
     return int(errors.sum())
 
 
@@ -111,4 +140,4 @@ def _as_text(data: np.ndarray, tag: str) -> str:
     if data.size != 1 or not isinstance(text := data.item(), str | bytes):
         message = f"expected a text, found {data.dtype} values of shape {data.shape}."
         raise UserError(message, "Choose another --key.", f"sequence {tag!r}")
-    return text if isinstance(text, str) else text.decode(errors="replace")
+    return text if isinstance(text, str) else decode(text, f"sequence {tag!r}")

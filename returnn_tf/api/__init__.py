@@ -1,0 +1,6 @@
+"""The Python API. Users reach its names as `returnn_tf.load` and so on."""
+
+from returnn_tf.api.loading import load, train
+from returnn_tf.api.model import Hypothesis, Model
+
+__all__ = ["Hypothesis", "Model", "load", "train"]
