@@ -2,5 +2,6 @@
 
 from returnn_tf.api.loading import load, train
 from returnn_tf.api.model import Hypothesis, Model
+from returnn_tf.speech.transcript import Transcript, Word
 
-__all__ = ["Hypothesis", "Model", "load", "train"]
+__all__ = ["Hypothesis", "Model", "Transcript", "Word", "load", "train"]
