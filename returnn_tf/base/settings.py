@@ -315,6 +315,9 @@ class Settings:
     _key = Topic('With `backend = "tensorflow"`')
     eval_batch_size = _key.any("int or dict", "The batch size for scoring and forwarding. By default `batch_size`")
 
+    _key = Topic("Transcription")
+    sample_rate = _key.int(None, "In hertz, for a model whose input is raw samples. By default the checkpoint's")
+
     _key = Topic("Scoring and forwarding")
     eval_output_file = _key.text(None, "The file for the scores of the task `eval`")
     forward_data = _key.any(

@@ -27,7 +27,8 @@ class ModelRates:
     """Finds the rate of the model in `checkpoint`, and holds datasets to it.
 
     That is the rate recorded there and in preloaded checkpoints, or without a record the rate of the training set.
-    A new training may depart from what it preloads or imports, by stating a `sample_rate`.
+    A new training may depart from what it preloads or imports, by stating a `sample_rate` in its datasets.
+    The config key of that name states the rate of the model itself, and holds for all datasets.
     """
 
     def __init__(self, config: Config, checkpoint: Checkpoint | None) -> None:
@@ -49,24 +50,27 @@ class ModelRates:
 
     def impose(self, dataset: Dataset) -> None:
         """From now on `dataset` converts its audio to the model's rate. One that states another is an error."""
-        dataset.rate_choice.imposed = self._rates
+        dataset.rate_choice.imposed = self.rates
         with located(f"dataset {dataset.name!r}"):
             rates = {corpus.rate() for corpus in dataset.rate_choice.corpora()}
         if any(rates) and dataset.name not in self._announced:
             self._announced.add(dataset.name)
             chosen = Rates(frozenset(filter(None, rates)))
-            origin = model_rates.origin if (model_rates := self._rates()) else "its own audio"
+            origin = model_rates.origin if (model_rates := self.rates()) else "its own audio"
             log.info("the dataset %r is read at %s, the sample rate of %s.", dataset.name, chosen, origin)
 
     def record(self) -> dict[str, np.ndarray]:
         """What to save beside the parameters. It is empty for a model that has heard no audio."""
-        return _record(self._rates())
+        return _record(self.rates())
 
-    def _rates(self) -> Rates:
-        training_set = self._training_set
+    def rates(self) -> Rates:
+        """Those of the model. There are none if nothing tells them."""
+        training_set, records = self._training_set, [each for each in self._records.values() if each]
+        if (rate := self._config.settings.sample_rate) is not None:
+            return _configured(rate, [] if self._is_new_training else records)
         if training_set and self._is_new_training and (stated := training_set.stated_rates(_TRAINING_SET)):
             return stated
-        if records := [each for each in self._records.values() if each]:
+        if records:
             hertz = frozenset(rate for each in records for rate in each.hertz)
             return Rates(hertz, " with ".join(each.origin for each in records))
         return training_set.own_rates(_TRAINING_SET) if training_set else self._of_configured_training_set
@@ -102,6 +106,16 @@ def common_record(checkpoints: Iterable[Checkpoint]) -> dict[str, np.ndarray]:
         if other.hertz != first.hertz:
             raise UserError(f"{first.origin} was trained on audio at {first}, but {other.origin} at {other}.")
     return _record(first)
+
+
+def _configured(rate: int, records: Iterable[Rates]) -> Rates:
+    where = "config key 'sample_rate'"
+    if rate < 1:
+        raise UserError(f"expected a rate in hertz, got {rate}.", where=where)
+    for recorded in records:
+        if rate not in recorded.hertz:
+            raise UserError(f"it is {rate}, but {recorded.origin} was trained on audio at {recorded}.", where=where)
+    return Rates(frozenset([rate]), f"the {where}")
 
 
 def _recorded(checkpoint: Checkpoint) -> Rates:

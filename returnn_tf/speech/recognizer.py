@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
+from returnn_tf.engine.model import ModelRuntime
 from returnn_tf.speech.transcript import Transcript
 
-__all__ = ["Recognizer"]
+__all__ = ["OffersRecognizer", "Recognizer", "offered_recognizer"]
 
 
 class Recognizer(Protocol):
@@ -28,3 +29,18 @@ class Recognizer(Protocol):
 
     def align(self, clip: np.ndarray, text: str) -> Transcript:
         """The times of the words of `text`, which is known to be what the clip says."""
+
+
+@runtime_checkable
+class OffersRecognizer(Protocol):
+    """An rf module that knows best how to transcribe with itself, as Whisper with its prompts does."""
+
+    def make_recognizer(self, runtime: ModelRuntime) -> Recognizer:
+        """The recognizer on the parameters of `runtime`, whose model is this module or holds it."""
+
+
+def offered_recognizer(runtime: ModelRuntime) -> Recognizer | None:
+    """That of the model itself or, failing that, of the first module in it that offers one."""
+    modules = runtime.module.modules() if runtime.module is not None else ()
+    offering = next((module for module in modules if isinstance(module, OffersRecognizer)), None)
+    return None if offering is None else offering.make_recognizer(runtime)
