@@ -26,6 +26,7 @@ nav:
       - guide/audio.md
       - guide/rasr-data.md
       - guide/combining-datasets.md
+      - guide/pretrained.md
       - guide/weights.md
       - guide/check.md
       - guide/training.md

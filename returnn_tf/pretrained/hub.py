@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import abc
 import dataclasses
 import json
 import os
 import re
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,16 +21,28 @@ import returnn_tf.frontend as rf
 from returnn_tf.base.errors import UserError
 from returnn_tf.base.files import PathLike, require_file
 from returnn_tf.base.json_text import read_json_object
+from returnn_tf.engine.checkpoints.torch_archive import BadArchive, describe, read_archive
+from returnn_tf.engine.checkpoints.torch_pickle import TensorView
 from returnn_tf.network.initializers import StoredValues
 
-__all__ = ["INSTALL_HINT", "Read", "Stored", "Weights", "is_pretrained", "model_folder"]
+__all__ = ["INSTALL_HINT", "Description", "Read", "Stored", "Weights", "is_pretrained", "matrix", "model_folder"]
 
-INSTALL_HINT = "Install the extra: pip install 'returnn-tf[llama]'."
+INSTALL_HINT = "Install the extra: pip install 'returnn-tf[pretrained]'."
 
 Read = Callable[[], np.ndarray]
 """Reads an array, in the type that its file has."""
 
-_FILES = "config.json", "generation_config.json", "tokenizer.json", "model*.safetensors", "model.safetensors.index.json"
+_DESCRIPTIONS = (
+    "config.json",
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "added_tokens.json",
+    "vocab.json",
+)
+"""The small files that any of the families reads."""
 _TYPES = {"BF16": tf.bfloat16.as_numpy_dtype, "F16": np.float16, "F32": np.float32, "F64": np.float64}
 
 
@@ -44,12 +58,29 @@ def is_pretrained(source: object) -> bool:
     return not (source.endswith((".config", ".cfg", ".conf", ".py", ".json")) or Path(source).parent.exists())
 
 
-def model_folder(model: PathLike, files: Sequence[str] = _FILES) -> Path:
-    """`model` if it is a folder. Otherwise it is a name on the Hub, whose `files` are fetched once."""
+def model_folder(model: PathLike, files: Sequence[str] | None = None) -> Path:
+    """`model` if it is a folder. Otherwise it is a name on the Hub, whose files are fetched once.
+
+    Args:
+        model: A folder, or a name.
+        files: Those to fetch. By default all that describe the model, and its weights in the first format that it has.
+    """
     if os.path.isdir(model):
         return Path(model)
     if not isinstance(model, str) or model.startswith((".", "/", "~")) or os.path.exists(model):
         raise UserError(f"{str(model)!r} is not a folder.")
+    if files is not None:
+        return _fetch(model, files)
+    for name in _FORMATS:
+        folder = _fetch(model, [*_DESCRIPTIONS, name, f"{name}.index.json"])
+        if shards := _shards(folder, name):
+            return _fetch(model, shards)
+        if (folder / name).exists():
+            break
+    return folder
+
+
+def _fetch(model: str, files: Sequence[str]) -> Path:
     try:
         import huggingface_hub
     except ImportError as error:
@@ -59,6 +90,40 @@ def model_folder(model: PathLike, files: Sequence[str] = _FILES) -> Path:
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise UserError(f"{model!r} is no folder, and the Hugging Face Hub does not give it: {cause}") from error
+
+
+def _shards(folder: Path, name: str) -> list[str]:
+    """The files that the weights `name` are split into. There are none without an index."""
+    index = folder / f"{name}.index.json"
+    return sorted(set(read_json_object(index).get("weight_map", {}).values())) if index.exists() else []
+
+
+class Description:
+    """The entries of a file such as config.json, with checks whose errors name the entry. None counts as not set."""
+
+    def __init__(self, values: Mapping[str, Any], file: str = "config.json") -> None:
+        self._values, self._file = values, file
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return default if self._values.get(name) is None else self._values[name]
+
+    def number(self, name: str, default: float | None = None) -> Any:
+        """A positive number. It has to be an integer unless `default` is a float."""
+        value = self.get(name, default)
+        if not isinstance(value, int | type(default)) or value is None or value <= 0:
+            raise UserError(f"{self._file} needs a positive number as {name!r}, not {value!r}.")
+        return value
+
+    def require(self, supported: Mapping[str, Sequence[Any]]) -> None:
+        """Refuse a model with an entry whose value is none of those that we implement."""
+        for name, values in supported.items():
+            if self.get(name) not in values:
+                raise UserError(f"this variant is not supported: {self._file} has {name} = {self.get(name)!r}.")
+
+
+def matrix(*parts: Read) -> Read:
+    """One matrix [in, out] with the outputs of all `parts`, which the files have as [out, in]."""
+    return lambda: np.concatenate([read() for read in parts]).T
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,13 +137,14 @@ class Stored(rf.init.ParamInit):
 
 
 class Weights:
-    """The tensors in a folder's safetensors files, by their names without `prefix`."""
+    """The tensors in a folder's safetensors files, or else in its PyTorch files, by their names without `prefix`."""
 
     def __init__(self, folder: Path, prefix: str = "") -> None:
-        index = folder / "model.safetensors.index.json"
-        names = set(read_json_object(index).get("weight_map", {}).values()) if index.exists() else {"model.safetensors"}
-        files = [_TensorFile(folder, name) for name in sorted(names)]
-        self._unused = {key.removeprefix(prefix): (file, key) for file in files for key in file.tensors}
+        present = (name for name in _FORMATS if (folder / name).exists() or _shards(folder, name))
+        if not (name := next(present, None)):
+            raise UserError(f"it has no weights: neither {' nor '.join(_FORMATS)}.")
+        files = [_FORMATS[name](folder / each) for each in _shards(folder, name) or [name]]
+        self._unused = {key.removeprefix(prefix): (file, key) for file in files for key in file.shapes}
 
     @property
     def unused(self) -> list[str]:
@@ -90,46 +156,103 @@ class Weights:
         if name not in self._unused:
             raise UserError(f"its files lack the tensor {name!r}.")
         file, key = self._unused.pop(name)
-        header = file.tensors[key]
-        if header["dtype"] not in _TYPES:
-            raise UserError(f"the tensor {key!r} has the type {header['dtype']}, which is not supported.")
-        if header["shape"] != list(shape):
+        file.check_type(key)
+        if file.shapes[key] != list(shape):
             raise UserError(
-                f"the tensor {key!r} has the shape {header['shape']}, but config.json asks for {list(shape)}."
+                f"the tensor {key!r} has the shape {file.shapes[key]}, but config.json asks for {list(shape)}."
             )
         return lambda: file.read(key)
 
 
-class _TensorFile:
-    """A safetensors file, which stays open, so it may be deleted. Mapping it would keep what was read in memory."""
+class _TensorFile(abc.ABC):
+    """A file of weights. It stays open, so it may be deleted. Mapping it would keep what was read in memory."""
 
-    def __init__(self, folder: Path, name: str) -> None:
-        try:
-            import safetensors
-        except ImportError as error:
-            raise UserError("reading its weights needs safetensors.", INSTALL_HINT) from error
-        self._path, self._lock = require_file(folder / name), threading.Lock()
-        try:
-            safetensors.safe_open(self._path, framework="np")  # It checks the header against the file.
+    shapes: dict[str, list[int]]
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._lock = require_file(path), threading.Lock()
+        with self._damage_reported(OSError):
             self._file = open(self._path, "rb")  # noqa: SIM115
-        except (OSError, safetensors.SafetensorError) as error:
-            raise UserError(f"cannot read {name}: {error}.") from error
         weakref.finalize(self, self._file.close)
         self._version = self._present_version()
-        self.tensors: dict[str, Any] = json.loads(self._file.read(int.from_bytes(self._file.read(8), "little")))
-        self.tensors.pop("__metadata__", None)
-        self._start = self._file.tell()
 
     def read(self, key: str) -> np.ndarray:
-        header = self.tensors[key]
-        values = np.empty(header["shape"], _TYPES[header["dtype"]])
-        with self._lock:
-            self._file.seek(self._start + header["data_offsets"][0])
-            self._file.readinto(values.reshape(-1).view(np.uint8).data)
-        if self._present_version() != self._version:
-            raise UserError("it has changed since the model was loaded.", where=f"file {str(self._path)!r}")
-        return values
+        try:
+            with self._lock:
+                return self._read(key)
+        finally:
+            if self._present_version() != self._version:
+                raise UserError("it has changed since the model was loaded.", where=f"file {str(self._path)!r}")
+
+    @abc.abstractmethod
+    def check_type(self, key: str) -> None:
+        """Refuse a tensor that does not hold floats."""
+
+    @abc.abstractmethod
+    def _read(self, key: str) -> np.ndarray: ...
+
+    @contextmanager
+    def _damage_reported(self, *errors: type[Exception]) -> Iterator[None]:
+        try:
+            yield
+        except errors as error:
+            raise UserError(f"cannot read {self._path.name}: {error}.") from error
 
     def _present_version(self) -> tuple[int, int]:
         status = os.fstat(self._file.fileno())
         return status.st_size, status.st_mtime_ns
+
+
+class _SafetensorsFile(_TensorFile):
+    def __init__(self, path: Path) -> None:
+        try:
+            import safetensors
+        except ImportError as error:
+            raise UserError("reading its weights needs safetensors.", INSTALL_HINT) from error
+        super().__init__(path)
+        with self._damage_reported(OSError, safetensors.SafetensorError):
+            safetensors.safe_open(self._path, framework="np")  # It checks the header against the file.
+        self._headers: dict[str, Any] = json.loads(self._file.read(int.from_bytes(self._file.read(8), "little")))
+        self._headers.pop("__metadata__", None)
+        self._start = self._file.tell()
+        self.shapes = {key: header["shape"] for key, header in self._headers.items()}
+
+    def check_type(self, key: str) -> None:
+        if (dtype := self._headers[key]["dtype"]) not in _TYPES:
+            raise UserError(f"the tensor {key!r} has the type {dtype}, which is not supported.")
+
+    def _read(self, key: str) -> np.ndarray:
+        header = self._headers[key]
+        values = np.empty(header["shape"], _TYPES[header["dtype"]])
+        self._file.seek(self._start + header["data_offsets"][0])
+        self._file.readinto(values.reshape(-1).view(np.uint8).data)
+        return values
+
+
+class _TorchFile(_TensorFile):
+    """What `torch.save` has written. Its pickle is read as data, and never run."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        with self._damage_reported(OSError, BadArchive):
+            self._archive = read_archive(self._file)
+            if not isinstance(content := self._archive.content, dict):
+                raise BadArchive(f"it holds {describe(content)}, not a dict of tensors")
+        self._views = {str(key): view for key, view in content.items() if isinstance(view, TensorView)}
+        self.shapes = {key: list(view.shape) for key, view in self._views.items()}
+
+    def check_type(self, key: str) -> None:
+        with self._damage_reported(BadArchive):
+            if (dtype := self._archive.dtype(self._views[key])).kind != "f":
+                raise UserError(f"the tensor {key!r} has the type {dtype}, which is not supported.")
+
+    def _read(self, key: str) -> np.ndarray:
+        with self._damage_reported(OSError, BadArchive):
+            return self._archive.array(self._views[key])
+
+
+_FORMATS: dict[str, Callable[[Path], _TensorFile]] = {
+    "model.safetensors": _SafetensorsFile,
+    "pytorch_model.bin": _TorchFile,
+}
+"""By the name of the file, in the order of preference."""

@@ -16,7 +16,7 @@ from returnn_tf.base.files import PathLike
 from returnn_tf.base.json_text import read_json_object
 from returnn_tf.frontend.modules import FeedForwardGated, RMSNorm, RotaryPosCausalSelfAttention, TransformerDecoder
 from returnn_tf.frontend.modules.search import beam_search
-from returnn_tf.pretrained.hub import Read, Stored, Weights, model_folder
+from returnn_tf.pretrained.hub import Description, Read, Stored, Weights, matrix, model_folder
 from returnn_tf.pretrained.tokenizer import PretrainedTokenizer
 from returnn_tf.tensor import current_run
 
@@ -147,17 +147,9 @@ class _Settings:
     def of(config: Mapping[str, Any]) -> _Settings:
         # Where the rotary settings stand depends on the version that wrote the file.
         rope = {**(config.get("rope_parameters") or {}), **(config.get("rope_scaling") or {})}
-        values = {"rope_type": rope.pop("type", None), **config, **rope}
-        for name, supported in _SUPPORTED.items():
-            if values.get(name) not in supported:
-                raise UserError(f"this variant is not supported: config.json has {name} = {values.get(name)!r}.")
-
-        def number(name: str, default: float | None = None) -> Any:
-            value = default if values.get(name) is None else values[name]
-            if not isinstance(value, int | type(default)) or value is None or value <= 0:
-                raise UserError(f"config.json needs a positive number as {name!r}, not {value!r}.")
-            return value
-
+        values = Description({"rope_type": rope.pop("type", None), **config, **rope})
+        values.require(_SUPPORTED)
+        number = values.number
         width, heads = number("hidden_size"), number("num_attention_heads")
         return _Settings(
             vocab_size=number("vocab_size"),
@@ -209,21 +201,16 @@ def _converted(decoder: Any, settings: _Settings, weights: Weights) -> Iterator[
     for index, layer in enumerate(decoder.layers):
         at = f"layers.{index}"
         yield layer.self_att_layer_norm.scale, weights.take(f"{at}.input_layernorm.weight", width)
-        yield layer.self_att.qkv.weight, _matrix(_qkv(settings, weights, f"{at}.self_attn"))
+        yield layer.self_att.qkv.weight, matrix(_qkv(settings, weights, f"{at}.self_attn"))
         heads = settings.num_attention_heads * settings.head_dim
-        yield layer.self_att.proj.weight, _matrix(weights.take(f"{at}.self_attn.o_proj.weight", width, heads))
+        yield layer.self_att.proj.weight, matrix(weights.take(f"{at}.self_attn.o_proj.weight", width, heads))
         yield layer.ff_layer_norm.scale, weights.take(f"{at}.post_attention_layernorm.weight", width)
         halves = [weights.take(f"{at}.mlp.{half}_proj.weight", hidden, width) for half in ("gate", "up")]
-        yield layer.ff.linear_ff.weight, _matrix(*halves)
-        yield layer.ff.linear_out.weight, _matrix(weights.take(f"{at}.mlp.down_proj.weight", width, hidden))
+        yield layer.ff.linear_ff.weight, matrix(*halves)
+        yield layer.ff.linear_out.weight, matrix(weights.take(f"{at}.mlp.down_proj.weight", width, hidden))
     yield decoder.final_layer_norm.scale, weights.take("norm.weight", width)
     if not settings.tie_word_embeddings:
-        yield decoder.logits.weight, _matrix(weights.take("lm_head.weight", settings.vocab_size, width))
-
-
-def _matrix(*parts: Read) -> Read:
-    """One matrix [in, out] with the outputs of all `parts`, which the files have as [out, in]."""
-    return lambda: np.concatenate([read() for read in parts]).T
+        yield decoder.logits.weight, matrix(weights.take("lm_head.weight", settings.vocab_size, width))
 
 
 def _qkv(settings: _Settings, weights: Weights, at: str) -> Read:

@@ -9,7 +9,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import tensorflow as tf
@@ -18,7 +18,7 @@ from returnn_tf.base.files import PathLike
 from returnn_tf.engine.checkpoints import torch_pickle
 from returnn_tf.engine.checkpoints.torch_pickle import Opaque, Storage, TensorView
 
-__all__ = ["Archive", "BadArchive", "describe", "opened_archive", "write_archive"]
+__all__ = ["Archive", "BadArchive", "describe", "opened_archive", "read_archive", "write_archive"]
 
 MAX_PICKLE_BYTES = 2**26
 MAX_GROWTH = 16
@@ -106,16 +106,20 @@ class Archive:
                 return stream.read(member.file_size + 1)
 
 
+def read_archive(stream: BinaryIO) -> Archive:
+    """The archive in a file, which has to stay open. Raises `BadArchive`, and `OSError` if the file may be intact."""
+    if stream.read(2) == b"\x80\x02":
+        raise BadArchive("it is a bare pickle, as before PyTorch 1.6. Load and save it with a later PyTorch")
+    with _damage_reported():
+        file = zipfile.ZipFile(stream)
+    return Archive(file, os.fstat(stream.fileno()).st_size)
+
+
 @contextmanager
 def opened_archive(path: PathLike) -> Iterator[Archive]:
-    """Raises `BadArchive`, and `OSError` if the file itself may be intact."""
+    """`read_archive` of the file at `path`."""
     with open(path, "rb") as stream:
-        if stream.read(2) == b"\x80\x02":
-            raise BadArchive("it is a bare pickle, as before PyTorch 1.6. Load and save it with a later PyTorch")
-        with _damage_reported():
-            file = zipfile.ZipFile(stream)
-        with file:
-            yield Archive(file, os.fstat(stream.fileno()).st_size)
+        yield read_archive(stream)
 
 
 @contextmanager
