@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tiny_llama
+import tiny_wav2vec2
 
 import returnn_tf
 import returnn_tf.frontend as rf
@@ -20,6 +21,7 @@ import returnn_tf.frontend as rf
 RF_PACKAGES = [f"returnn_tf.frontend{part}" for part in ("", ".audio", ".init", ".nested")]
 PUBLIC_PACKAGES = ["returnn_tf", *RF_PACKAGES, "returnn_tf.datasets", "returnn_tf.native_ops"]
 LLAMA = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WAV2VEC2 = "facebook/wav2vec2-base-960h"
 NAMES = {"np": np, "tf": tf, "returnn_tf": returnn_tf, "rf": rf, "Dim": rf.Dim, "Tensor": rf.Tensor}
 
 
@@ -47,6 +49,10 @@ def test_example(test, tmp_path, monkeypatch):
     if LLAMA in test.docstring:  # A folder of that name comes before the Hub, so nothing is fetched.
         (tmp_path / LLAMA).mkdir(parents=True)
         tiny_llama.write(tmp_path / LLAMA, tiny_llama.CONFIG, tiny_llama.random_weights(tiny_llama.CONFIG))
+    if WAV2VEC2 in test.docstring:
+        (tmp_path / WAV2VEC2).mkdir(parents=True)
+        config = tiny_wav2vec2.POST_NORM
+        tiny_wav2vec2.write(tmp_path / WAV2VEC2, config, tiny_wav2vec2.random_weights(config))
     # In a context of its own, so that an example which sets a default leaves no trace.
     assert not contextvars.Context().run(runner.run, test, out=report.append).failed, "".join(report)
 

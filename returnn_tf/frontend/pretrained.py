@@ -5,10 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 
 from returnn_tf.base.files import PathLike
+from returnn_tf.frontend.module import Module
 from returnn_tf.frontend.modules import TransformerDecoder
 from returnn_tf.tensor import Dim
 
-__all__ = ["llama_folder", "load_llama"]
+__all__ = ["llama_folder", "load_llama", "load_wav2vec2"]
 
 
 def llama_folder(model: PathLike) -> Path:
@@ -46,3 +47,49 @@ def load_llama(model: PathLike, *, vocab_dim: Dim | None = None) -> TransformerD
     from returnn_tf import pretrained
 
     return pretrained.load_llama(model, vocab_dim=vocab_dim)
+
+
+def load_wav2vec2(
+    model: PathLike,
+    *,
+    new_head: Dim | None = None,
+    train_convolutions: bool = False,
+    frozen_blocks: int = 0,
+    dropout: float = 0.1,
+    time_mask_share: float = 0.05,
+    time_mask_frames: int = 10,
+) -> Module:
+    """A wav2vec 2.0 model of Hugging Face. Its weights are the initial values of the parameters.
+
+    `module(samples, in_spatial_dim=time)` gives the logits for CTC and the dim of their frames, and `module.encode`
+    the encoder's output in their place. The module has the attributes `sample_rate`, `model_dim` and, with a head,
+    `vocab_dim` and `blank_index`. With the head of its files it also has their `vocab`.
+
+    Args:
+        model: A folder, or a name on the Hugging Face Hub.
+        new_head: The dim of the labels for a new, random head, which gets the blank as one more output at the end.
+            By default the model has the head of its files, or none.
+        train_convolutions: Whether training also changes the convolutions over the samples.
+        frozen_blocks: Training leaves this many of the lowest blocks as they are, and all that comes before them.
+        dropout: In training, the rate on the attention weights, on each part's output, and around the blocks.
+        time_mask_share: In training, about this share of the frames is masked in front of the blocks.
+        time_mask_frames: The length of each masked stretch.
+
+    Example:
+        >>> model = rf.load_wav2vec2("facebook/wav2vec2-base-960h")
+        >>> time = rf.Dim(800, name="time")
+        >>> logits, frames = model(rf.random_normal([time]), in_spatial_dim=time)
+        >>> logits.dims_set == {frames, model.vocab_dim}
+        True
+    """
+    from returnn_tf import pretrained
+
+    return pretrained.load_wav2vec2(
+        model,
+        new_head=new_head,
+        train_convolutions=train_convolutions,
+        frozen_blocks=frozen_blocks,
+        dropout=dropout,
+        time_mask_share=time_mask_share,
+        time_mask_frames=time_mask_frames,
+    )

@@ -114,6 +114,13 @@ class Description:
             raise UserError(f"{self._file} needs a positive number as {name!r}, not {value!r}.")
         return value
 
+    def numbers(self, name: str) -> list[int]:
+        """A list of positive integers, with at least one."""
+        values = self.get(name)
+        if not (isinstance(values, list) and values and all(isinstance(each, int) and each > 0 for each in values)):
+            raise UserError(f"{self._file} needs a list of positive integers as {name!r}, not {values!r:.60}.")
+        return values
+
     def require(self, supported: Mapping[str, Sequence[Any]]) -> None:
         """Refuse a model with an entry whose value is none of those that we implement."""
         for name, values in supported.items():

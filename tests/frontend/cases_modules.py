@@ -99,6 +99,7 @@ CASES["module-decoder-in-scan"] = Case(decoder_in_scan, inputs=Inputs, expected=
 TESTED_ELSEWHERE = {
     "test_cache.py": "Cache",
     "../pretrained/test_llama.py": "llama_folder load_llama",
+    "../pretrained/test_wav2vec2.py": "load_wav2vec2",
     "test_tracing.py": "PyTracer check_py_traces_rf_to_pt_equal compare_traces",
     "modules/test_beam_search.py": "beam_search",
     "modules/test_parts.py": "ISeqFramewiseEncoder LstmState SelfAttentionBase",
