@@ -15,8 +15,10 @@ from returnn_tf.datasets.audio.features import ExtractAudioFeatures
 from returnn_tf.datasets.audio.perturbation import change_speed
 from returnn_tf.datasets.audio.samples import Audio, converted
 from returnn_tf.datasets.audio.stores import Store
+from returnn_tf.datasets.audio.utterances import UtteranceReader
+from returnn_tf.datasets.corpora import Utterance
 
-__all__ = ["Clip", "FeatureLoader"]
+__all__ = ["AnyClip", "Clip", "FeatureLoader", "UtteranceClip"]
 
 _DECODERS = "default", "tensorflow-io"
 
@@ -33,12 +35,72 @@ class Clip(NamedTuple):
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
         """Name the sequence and its file in any UserError."""
-        with located(f"sequence {self.tag!r}"), located(self.store.where(self.file)):
+        with located(f"sequence {self.tag!r}"), located(self.where):
             yield
 
     def header(self) -> Header:
         with self.blamed(), self.store.open(self.file) as file:
             return read_header(file)
+
+    @property
+    def where(self) -> str:
+        return self.store.where(self.file)
+
+    def content(self) -> bytes:
+        return self.store.read(self.file)
+
+    def audio(self, sample_rate: int | None, *, mono: bool) -> Audio:
+        with self.store.open(self.file) as file:
+            return decode(file, sample_rate, mono=mono)
+
+
+class UtteranceClip(NamedTuple):
+    """The same for an utterance, which may be a segment or a channel of a file."""
+
+    utterance: Utterance
+    store: UtteranceReader
+
+    @property
+    def tag(self) -> str:
+        return self.utterance.tag
+
+    @property
+    def text(self) -> str:
+        return self.utterance.text or ""
+
+    @property
+    def length(self) -> int:
+        """Hundredths of a second."""
+        if self.utterance.seconds is None:
+            return int(self.header().seconds * 100)
+        return round(self.utterance.seconds * 100)
+
+    @property
+    def where(self) -> str:
+        return self.store.where(self.utterance)
+
+    @contextlib.contextmanager
+    def blamed(self) -> Iterator[None]:
+        with located(f"sequence {self.tag!r}"), located(self.utterance.where), located(self.where):
+            yield
+
+    def header(self) -> Header:
+        with self.blamed():
+            return self.store.header(self.utterance)
+
+    def content(self) -> bytes:
+        """The audio file, or nothing if the utterance is not simply all of one."""
+        utterance = self.utterance
+        if utterance.is_segment or utterance.channel is not None or utterance.effects or utterance.storage != "file":
+            return b""
+        with self.store.open(utterance) as file:
+            return file.read()
+
+    def audio(self, sample_rate: int | None, *, mono: bool) -> Audio:
+        return self.store.read(self.utterance, sample_rate, mono=mono)
+
+
+AnyClip = Clip | UtteranceClip
 
 
 class FeatureLoader:
@@ -60,10 +122,10 @@ class FeatureLoader:
         self.clear()
 
     def clear(self) -> None:
-        self._cache: dict[tuple[Clip, float, int | None], np.ndarray] = {}
+        self._cache: dict[tuple[AnyClip, float, int | None], np.ndarray] = {}
         self._used_bytes = 0
 
-    def load(self, jobs: Sequence[tuple[Clip, float]], sample_rate: int | None) -> Iterator[np.ndarray]:
+    def load(self, jobs: Sequence[tuple[AnyClip, float]], sample_rate: int | None) -> Iterator[np.ndarray]:
         """The features of each clip at its speed, lazily and in order, because they may draw random numbers."""
         missing = [clip for clip, speed in jobs if (clip, speed, sample_rate) not in self._cache]
         decoded = _decoded_in_graph(missing) if self._decodes_in_graph else {}
@@ -80,17 +142,16 @@ class FeatureLoader:
             # A caller may change its array in place.
             yield features.copy() if (clip, speed, sample_rate) in self._cache else features
 
-    def _audio(self, clip: Clip, decoded: Audio | None, sample_rate: int | None) -> Audio:
+    def _audio(self, clip: AnyClip, decoded: Audio | None, sample_rate: int | None) -> Audio:
         if decoded:
             return converted([decoded], sample_rate, mono=self._extractor.takes_mono)
-        with clip.store.open(clip.file) as file:
-            return decode(file, sample_rate, mono=self._extractor.takes_mono)
+        return clip.audio(sample_rate, mono=self._extractor.takes_mono)
 
 
-def _decoded_in_graph(clips: Sequence[Clip]) -> dict[Clip, Audio | None]:
+def _decoded_in_graph(clips: Sequence[AnyClip]) -> dict[AnyClip, Audio | None]:
     """A clip that fails here is read again in its turn, so that errors come in the order of the sequences."""
     try:
-        contents = [clip.store.read(clip.file) for clip in clips]
+        contents = [clip.content() for clip in clips]
     except UserError:
         return {}
     return dict(zip(clips, graph_decoding.decode_in_graph(contents), strict=True))

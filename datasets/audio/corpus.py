@@ -13,7 +13,7 @@ from numpy.random import RandomState
 
 from returnn_tf.base.errors import UserError, located
 from returnn_tf.base.registry import check_options, keyword_options
-from returnn_tf.datasets.audio.clips import Clip, FeatureLoader
+from returnn_tf.datasets.audio.clips import AnyClip, FeatureLoader
 from returnn_tf.datasets.audio.features import ExtractAudioFeatures
 from returnn_tf.datasets.core.lazy import lazy
 from returnn_tf.datasets.core.on_demand import OnDemandDataset
@@ -95,11 +95,11 @@ class AudioDataset(OnDemandDataset):
     # The corpus
 
     @abstractmethod
-    def _list_clips(self) -> list[Clip]:
+    def _list_clips(self) -> Sequence[AnyClip]:
         """All clips in corpus order, and at least one."""
 
     @lazy
-    def clips(self) -> list[Clip]:
+    def clips(self) -> Sequence[AnyClip]:
         with located(f"dataset {self.name!r}"):
             clips = self._list_clips()
             size, seed = self._subset
@@ -120,7 +120,7 @@ class AudioDataset(OnDemandDataset):
 
     def locate(self, index: int) -> str:
         clip = self.clips[index]
-        return f"{super().locate(index)}, {clip.store.where(clip.file)}"
+        return f"{super().locate(index)}, {clip.where}"
 
     def _count_by_rate(self) -> dict[int, float]:
         return count_by_rate(len(self.clips), lambda index: self.clips[index].header().sample_rate)

@@ -20,7 +20,19 @@ from returnn_tf.datasets.audio import ffmpeg, ogg, trailers
 from returnn_tf.datasets.audio.decoder_input import DecoderInput, normalized
 from returnn_tf.datasets.audio.samples import BLOCK_SAMPLES, Audio, converted, cut_off
 
-__all__ = ["Header", "decode", "is_whole_by_header", "read_header", "refuse_unread_audio", "sound_errors"]
+__all__ = [
+    "Header",
+    "check_ogg_pages",
+    "decode",
+    "decoded_blocks",
+    "finite",
+    "is_seekable_by_sndfile",
+    "is_whole_by_header",
+    "read_header",
+    "refuse_unread_audio",
+    "sndfile",
+    "sound_errors",
+]
 
 _UNKNOWN_FRAMES = 2**62
 _MPEG_DELAY_AND_PADDING = 4096  # at most, in samples
@@ -39,18 +51,33 @@ class Header(NamedTuple):
 
 def decode(file: bytes | IO[bytes], sample_rate: int | None = None, *, mono: bool = False) -> Audio:
     """The float32 samples of a file, resampled to `sample_rate` if that is given, and with `mono` mixed down."""
-    blocks = _blocks(normalized(io.BytesIO(file) if isinstance(file, bytes) else file))
-    return converted(map(_finite, blocks), sample_rate, mono=mono)
+    return converted(decoded_blocks(io.BytesIO(file) if isinstance(file, bytes) else file), sample_rate, mono=mono)
+
+
+def decoded_blocks(file: IO[bytes]) -> Iterator[Audio]:
+    """The samples piece by piece. The error for a file that is cut off may come after the last."""
+    return map(finite, _blocks(normalized(file)))
 
 
 def read_header(file: IO[bytes]) -> Header:
     """The rate and length without decoding, and so without a check that the file is whole."""
     file = normalized(file)
-    with _sndfile(file) as clip:
+    with sndfile(file) as clip:
         if clip and _has_length(clip) and not _is_mpeg(clip):
             return Header(clip.samplerate, clip.frames / clip.samplerate)
     rate, length = ffmpeg.rate_and_length(file)
     return Header(rate, length / rate)
+
+
+def is_seekable_by_sndfile(file: IO[bytes]) -> bool:
+    """Whether libsndfile knows the length of the file, and can jump to any sample. A cut file may be an error."""
+    file.seek(0)
+    if file.read(len(ogg.MAGIC)) == ogg.MAGIC and ogg.links(file) != [(0, file.seek(0, io.SEEK_END))]:
+        return False
+    with sndfile(file) as clip:
+        if not clip or _is_mpeg(clip):  # After a jump, its decoder of MP3 prints complaints.
+            return False
+        return bool(soundfile.SoundFile.seekable(clip) and _samples_to_expect(clip, file))
 
 
 @contextmanager
@@ -72,7 +99,7 @@ def _blocks(file: IO[bytes]) -> Iterator[Audio]:
 
 
 def _blocks_of_stream(file: IO[bytes]) -> Iterator[Audio]:
-    with _sndfile(file) as clip:
+    with sndfile(file) as clip:
         if clip:
             position = file.tell()  # libsndfile goes on from here, after FFmpeg has had a look
             expected = _samples_to_expect(clip, file)
@@ -91,7 +118,7 @@ class _Sequential(soundfile.SoundFile):
 
 
 @contextmanager
-def _sndfile(file: IO[bytes]) -> Iterator[soundfile.SoundFile | None]:
+def sndfile(file: IO[bytes]) -> Iterator[soundfile.SoundFile | None]:
     """None if libsndfile cannot open the file."""
     try:
         clip = _Sequential(DecoderInput(file))
@@ -119,7 +146,7 @@ def _samples_to_expect(clip: soundfile.SoundFile, file: IO[bytes]) -> int | None
 
 def is_whole_by_header(clip: soundfile.SoundFile) -> bool:
     """Whether `clip.frames` is surely what the file was written with. It is an error if libsndfile saw less."""
-    _check_ogg_pages(clip)
+    check_ogg_pages(clip)
     size = _WAV_DATA_SIZE.search(clip.extra_info) if clip.format in ("WAV", "WAVEX") else None
     if size and size[2] and int(size[2]) < int(size[1]) < ffmpeg.PLACEHOLDER_BYTES:
         raise cut_off(f"it has {int(size[2]):,} of the {int(size[1]):,} bytes of samples that it states")
@@ -137,7 +164,7 @@ def refuse_unread_audio(clip: soundfile.SoundFile, file: IO[bytes]) -> None:
             trailers.refuse_unstated_samples(file, end)
 
 
-def _check_ogg_pages(clip: soundfile.SoundFile) -> None:
+def check_ogg_pages(clip: soundfile.SoundFile) -> None:
     """Of those that libsndfile has read so far."""
     if clip.format == "OGG" and _OGG_BAD_PAGE.search(clip.extra_info):
         raise cut_off("one of its Ogg pages is missing or fails its checksum")
@@ -167,12 +194,12 @@ def _read(clip: soundfile.SoundFile, expected: int) -> Iterator[Audio]:
             break
         count += len(samples)
         yield Audio(samples, clip.samplerate)
-    _check_ogg_pages(clip)
+    check_ogg_pages(clip)
     if count < expected:
         raise cut_off(f"it has {count:,} of {expected:,} samples")
 
 
-def _finite(block: Audio) -> Audio:
+def finite(block: Audio) -> Audio:
     if not np.isfinite(block.samples).all():
         raise UserError("some of its samples are NaN or infinite.")
     return block

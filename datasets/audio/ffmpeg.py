@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from typing import IO, Any, NamedTuple
 
@@ -14,7 +15,16 @@ from returnn_tf.datasets.audio import trailers
 from returnn_tf.datasets.audio.decoder_input import MPEG_SYNC, DecoderInput
 from returnn_tf.datasets.audio.samples import BLOCK_SAMPLES, Audio, cut_off
 
-__all__ = ["PLACEHOLDER_BYTES", "Probe", "UnknownFormat", "blocks", "probe", "rate_and_length"]
+__all__ = [
+    "PLACEHOLDER_BYTES",
+    "Probe",
+    "UnknownFormat",
+    "blocks",
+    "is_seekable",
+    "probe",
+    "rate_and_length",
+    "timed_blocks",
+]
 
 PLACEHOLDER_BYTES = 0x7E000000
 """Programs that write to a pipe put a size of at least this where the real one belongs."""
@@ -94,11 +104,8 @@ def blocks(file: IO[bytes]) -> Iterator[Audio]:
     # An RF64 file that was written to a pipe states that it is empty.
     with _opened(file, ignore_length="0" if in_packets else "1") as stream:
         is_mpeg, rate = _is_mpeg(stream), stream.rate
-        # MP3 frames may borrow bits from before the start of a recording, which is no damage.
-        stream.codec_context.options = {} if is_mpeg else {"err_detect": "crccheck+explode"}
-        packets = (packet for packet in _packets(stream) if not is_mpeg or _is_mpeg_frame(bytes(packet)))
         pending: list[Audio] = []
-        for frame in _frames(stream, packets):
+        for frame in _frames(stream):
             piece = Audio(_samples(frame), frame.sample_rate)
             if pending and (_form(pending[0]) != _form(piece) or len(pending) * piece.samples.size > BLOCK_SAMPLES):
                 yield _joined(pending)
@@ -112,6 +119,25 @@ def blocks(file: IO[bytes]) -> Iterator[Audio]:
             count = max(count, end * rate) + _MAX_CODEC_DELAY + _ROUNDING_SECONDS * rate
         if not is_mpeg:
             _require(round(count), stated)
+
+
+def is_seekable(file: IO[bytes]) -> bool:
+    """Whether the file has an index, as M4A and WebM have, or is MP3, whose frames FFmpeg counts without decoding."""
+    with _opened(file) as stream:
+        kind = _kind(stream)
+    return kind in ("matroska", "mov") or (kind == "mp3" and not probe(file).is_joined)
+
+
+def timed_blocks(file: IO[bytes], start: float) -> Generator[tuple[float, Audio], None, None]:
+    """The samples from a packet at or before `start` on, each block with the seconds of audio that come before it."""
+    with _opened(file) as stream:
+        frames = _frames(stream)
+        if not (first := next(frames, None)):
+            return
+        if start:
+            stream.container.seek(int((first.time + start) / stream.time_base), stream=stream)
+        for frame in _frames(stream) if start else itertools.chain([first], frames):
+            yield frame.time - first.time, _joined([Audio(_samples(frame), frame.sample_rate)])
 
 
 def _require(count: int, stated: int | None) -> None:
@@ -183,9 +209,13 @@ def _packets(stream: Any) -> Iterator[av.Packet]:
             raise
 
 
-def _frames(stream: Any, packets: Iterator[av.Packet]) -> Iterator[av.AudioFrame]:
-    for packet in packets:
-        yield from stream.decode(packet)
+def _frames(stream: Any) -> Iterator[av.AudioFrame]:
+    is_mpeg = _is_mpeg(stream)
+    # MP3 frames may borrow bits from before the start of a recording, which is no damage.
+    stream.codec_context.options = {} if is_mpeg else {"err_detect": "crccheck+explode"}
+    for packet in _packets(stream):
+        if not is_mpeg or _is_mpeg_frame(bytes(packet)):
+            yield from stream.decode(packet)
     yield from stream.decode(None)
 
 

@@ -6,7 +6,7 @@ import logging
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,7 +15,8 @@ from returnn_tf.base.files import PathLike, has_extension
 from returnn_tf.base.text import split_lines, trim
 from returnn_tf.datasets.audio.clips import Clip
 from returnn_tf.datasets.audio.corpus import AudioDataset
-from returnn_tf.datasets.audio.stores import Folder, Store, Zip, is_hidden, read_member_text
+from returnn_tf.datasets.audio.stores import Folder, Store, Zip, read_member_text
+from returnn_tf.datasets.files.folders import is_hidden
 from returnn_tf.datasets.files.lists import examples
 from returnn_tf.datasets.sampling.epoch_filter import shortest_with_mean
 from returnn_tf.datasets.text.cleaners import get_post_processor
@@ -103,7 +104,7 @@ class LibriSpeechCorpus(AudioDataset):
 
     def _within(self, parts: list[str], order: np.ndarray) -> np.ndarray:
         # A file name ends with PART/SPEAKER/CHAPTER/FILE.
-        kept = order[[self.clips[index].file.split("/")[-4] in parts for index in order.tolist()]]
+        kept = order[[cast(Clip, self.clips[index]).file.split("/")[-4] in parts for index in order.tolist()]]
         if not len(kept):
             raise UserError(f"the 'subdirs' {parts!r} leave no sequence.", f"The parts are {sorted(self._parts)}.")
         _log.info("the subdirs %s keep %d of %d sequences.", parts, len(kept), len(order))

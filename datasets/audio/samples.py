@@ -11,7 +11,7 @@ import soxr
 
 from returnn_tf.base.errors import UserError
 
-__all__ = ["BLOCK_SAMPLES", "MAX_SAMPLES", "Audio", "converted", "cut_off", "mixed_down"]
+__all__ = ["BLOCK_SAMPLES", "MAX_SAMPLES", "Audio", "converted", "cut_off", "mixed_down", "resampled_blocks"]
 
 MAX_SAMPLES = 2**28
 """Of one clip after conversion, over all channels: 4.6 hours at 16 kHz. A small file could otherwise fill memory."""
@@ -42,22 +42,30 @@ def converted(blocks: Iterable[Audio], sample_rate: int | None, *, mono: bool) -
     joined, first, count = bytearray(), None, 0
     if mono:
         blocks = (Audio(mixed_down(samples), rate) for samples, rate in blocks)
-    for rate, run in itertools.groupby(blocks, lambda block: block.sample_rate):
-        sample_rate = sample_rate or rate
-        for samples in _resampled((block.samples for block in run), rate, sample_rate):
-            if (count := count + samples.size) > MAX_SAMPLES:
-                raise UserError(f"it has more than {MAX_SAMPLES:,} samples.", "Split it into shorter clips.")
-            if first is None:
-                first = samples
-                continue
-            if samples.shape[1:] != first.shape[1:]:
-                raise UserError("its number of channels changes on the way.")
-            # A bytearray grows in place, whereas `concatenate` would need the memory twice.
-            joined = joined or bytearray(first.tobytes())
-            joined += samples.tobytes()
+    for samples, rate in resampled_blocks(blocks, sample_rate):
+        if (count := count + samples.size) > MAX_SAMPLES:
+            raise UserError(f"it has more than {MAX_SAMPLES:,} samples.", "Split it into shorter clips.")
+        if first is None:
+            first, sample_rate = samples, rate
+            continue
+        # A bytearray grows in place, whereas `concatenate` would need the memory twice.
+        joined = joined or bytearray(first.tobytes())
+        joined += samples.tobytes()
     if first is None or not count or not sample_rate:
         raise UserError("it has no samples.")
     return Audio(np.frombuffer(joined, first.dtype).reshape(-1, *first.shape[1:]) if joined else first, sample_rate)
+
+
+def resampled_blocks(blocks: Iterable[Audio], sample_rate: int | None) -> Iterator[Audio]:
+    """The blocks of one clip at `sample_rate`, or else that of the first. Some may be empty."""
+    shapes = set()
+    for rate, run in itertools.groupby(blocks, lambda block: block.sample_rate):
+        sample_rate = sample_rate or rate
+        for samples in _resampled((block.samples for block in run), rate, sample_rate):
+            shapes.add(samples.shape[1:])
+            if len(shapes) > 1:
+                raise UserError("its number of channels changes on the way.")
+            yield Audio(samples, sample_rate)
 
 
 def _resampled(blocks: Iterator[np.ndarray], rate: int, new_rate: int) -> Iterator[np.ndarray]:

@@ -113,7 +113,7 @@ def test_a_folder_yields_each_clip_once_through_links_and_nothing_hidden(tmp_pat
     [
         ("x.wav\ta\nx.wav a", r"l\.tsv', line 2:\n.*one tab"),
         ("x.wav\t1.5\ta", "one tab"),
-        ("path\tsentence\nx.wav\ta", r"line 1:\n.*\n.*no header"),
+        ("file\ttext\nx.wav\ta", r"line 1:\n.*\n.*no header"),
         ("\n", "no audio files"),
         ("y.wav\ta", r"sequence 'y\.wav'.*\n.*does not exist"),
         ("l.tsv\ta", r"sequence 'l\.tsv', file .*l\.tsv':\n.*not a whole audio file"),

@@ -10,7 +10,7 @@ from audio_files import RATE, RAW, encoded, encoded_by_ffmpeg, signal, write_fil
 
 from returnn_tf.base import UserError
 from returnn_tf.datasets import init_dataset
-from returnn_tf.datasets.audio import clips, decoding, graph_decoding, samples
+from returnn_tf.datasets.audio import decoding, graph_decoding, samples
 from returnn_tf.datasets.audio.decoding import decode, read_header
 
 LENGTH = 24000
@@ -252,8 +252,8 @@ def test_tensorflow_io_gets_only_whole_files_of_its_encodings(tmp_path, monkeypa
 
     audio = types.SimpleNamespace(decode_wav=as_integers, decode_flac=as_integers, decode_vorbis=lambda _: tf.zeros(1))
     monkeypatch.setitem(sys.modules, "tensorflow_io", types.SimpleNamespace(audio=audio))
-    left = []
-    monkeypatch.setattr(clips, "decode", lambda file, *a, **k: left.append(file.name[-5:]) or decode(file, *a, **k))
+    left, blocks = [], decoding.decoded_blocks
+    monkeypatch.setattr(decoding, "decoded_blocks", lambda file: left.append(file.name[-5:]) or blocks(file))
     write_files(tmp_path, {"a.wav": WAV, "b.wav": encoded(SOUND, subtype="PCM_24")})
     np.testing.assert_allclose(clips_of(tmp_path, decoder="tensorflow-io"), [SOUND] * 2, atol=1e-6)
     assert left == ["b.wav"]

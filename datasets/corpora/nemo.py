@@ -1,0 +1,70 @@
+"""NeMo's manifests: a JSON object on each line."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from returnn_tf.base.errors import UserError
+from returnn_tf.datasets.corpora.manifests import (
+    AudioPaths,
+    as_channel,
+    as_name,
+    as_seconds,
+    as_transcript,
+    at_line,
+    check_span,
+    json_entries,
+    refuse_duplicates,
+)
+from returnn_tf.datasets.corpora.utterance import Utterance
+
+__all__ = ["read_nemo_manifest"]
+
+_NOT_IMPLEMENTED = {
+    "shard_id": "Name the manifest of the audio files, not that of a tarred dataset.",
+    "text_filepath": "Write the transcript as 'text'.",
+}
+
+
+def read_nemo_manifest(path: str) -> list[Utterance]:
+    """The tag is `audio_filepath`, followed by `@OFFSET` if that is not 0."""
+    paths, utterances = AudioPaths(path), []
+    for line, entry in json_entries(path):
+        try:
+            utterances.append(_utterance(entry, paths, path, line))
+        except UserError as error:
+            raise at_line(error, path, line) from None
+    refuse_duplicates(utterances)
+    return utterances
+
+
+def _utterance(entry: dict[str, Any], paths: AudioPaths, manifest: str, line: int) -> Utterance:
+    for key, hint in _NOT_IMPLEMENTED.items():
+        if key in entry:
+            raise UserError(f"the key {key!r} is not implemented.", hint)
+    if entry.get("_skipme"):
+        raise UserError("the key '_skipme' is not implemented.", "Remove the lines that have it set.")
+    name = as_name(entry.get("audio_filepath"), "'audio_filepath'")
+    offset, duration = entry.get("offset"), entry.get("duration")
+    start = 0.0 if offset is None else as_seconds(offset, "'offset'")
+    # To NeMo, a duration of 0 means all the rest.
+    seconds = None if duration is None else as_seconds(duration, "'duration'") or None
+    end = None if seconds is None else start + seconds
+    check_span(start, end)
+    speaker = entry.get("speaker", entry.get("speaker_id"))
+    return Utterance(
+        f"{name}@{start}" if start else name,
+        as_transcript(entry.get("text")),
+        paths(name),
+        start,
+        end,
+        _channel(entry.get("channel_selector")),
+        None if speaker in (None, "") else as_name(speaker, "the speaker"),
+        seconds,
+        manifest=manifest,
+        line=line,
+    )
+
+
+def _channel(selector: Any) -> int | tuple[int, ...] | None:
+    return None if selector is None or selector == "average" else as_channel(selector, "'channel_selector'")
