@@ -64,7 +64,8 @@ def linear(
 def _has_many_rows(x: Tensor, weights: tf.Tensor) -> bool:
     """Whether this is a large product in float32 that is not one step of a loop. Those go to `native_ops.affine`."""
     run = current_run()
-    is_large = len(x.dims) >= 2 and weights.shape.num_elements() >= _LARGE
+    # In training it pays sooner: oneDNN prepares the product and both its gradients anew for each shape of a batch.
+    is_large = len(x.dims) >= 2 and weights.shape.num_elements() >= (_LARGE // 8 if run.train else _LARGE)
     is_plain = run.site.step is None and run.target.compute_dtype == tf.float32
     return is_large and is_plain and has_kernels(x)
 
