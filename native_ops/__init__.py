@@ -4,6 +4,7 @@ from returnn_tf.native_ops._affine import affine
 from returnn_tf.native_ops._attention import additive_energy, beam_product, cached_attention
 from returnn_tf.native_ops._automata import Automata, baum_welch, ctc_automata, viterbi
 from returnn_tf.native_ops._ctc import ctc_alignable, ctc_beam_search, ctc_best_path, ctc_greedy_decode, ctc_loss
+from returnn_tf.native_ops._ctc_prefix_search import ctc_prefix_search
 from returnn_tf.native_ops._depthwise_conv import depthwise_conv
 from returnn_tf.native_ops._edit_distance import edit_distance
 from returnn_tf.native_ops._fused_step import fused_step
@@ -49,6 +50,7 @@ __all__ = [
     "ctc_best_path",
     "ctc_greedy_decode",
     "ctc_loss",
+    "ctc_prefix_search",
     "depthwise_conv",
     "edit_distance",
     "frame_norm",

@@ -17,6 +17,7 @@ from returnn_tf.base.log import RESULT, log
 from returnn_tf.datasets import Dataset, Vocabulary
 from returnn_tf.datasets.batching.feed import Batch
 from returnn_tf.datasets.core.labels import require_same_labels
+from returnn_tf.engine.ctc_search import search_graph
 from returnn_tf.engine.data import Source, inference_source, sample_dataset, sort_by_length
 from returnn_tf.engine.inference import BatchOutput, Inference
 from returnn_tf.engine.model import ModelRuntime
@@ -240,7 +241,7 @@ class Model:
         if not isinstance(name, str):
             raise UserError(f"expected the name of a layer, got {name!r:.60}.", "Give inputs by key: data=[...].")
         if (True, (name,)) not in self._traces:
-            graph = self._runtime.resolve(SEARCH, [name])
+            graph = search_graph(self._runtime, [name])
             self._traces[True, (name,)] = Inference(self._runtime, graph, [name], search=True)
         inference, merge = self._traces[True, (name,)], config.settings.search_output_merge_bpe
 
@@ -272,7 +273,9 @@ class Model:
     @functools.cached_property
     def _default_search_layer(self) -> str:
         name = self._runtime.config.settings.search_output_layer[0]
-        graph = self._runtime.resolve(SEARCH, [name])
+        if self._runtime.module is not None:
+            return name
+        graph = search_graph(self._runtime, [name])
         for node in graph.nodes:
             if node.path == name and node.spec.name == "decide" and not node.options.get("length_normalization"):
                 beam = repr(node.sources[0])

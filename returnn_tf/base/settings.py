@@ -345,7 +345,8 @@ class Settings:
         None, 'Whether subwords are joined into words. By default only SentencePiece\'s are, in `"txt"`'
     )
     search_do_eval = _key.bool(None, "Report losses and error rates. By default, if the dataset has the target")
-    beam_size = _key.int(1, "The beam of a pretrained model that is loaded by its name")
+    beam_size = _key.int(1, "The beam of a CTC search, and of a pretrained model that is loaded by its name")
+    ctc_blank_index = _key.int(None, "The blank's class, for a CTC model whose config has no CTC loss that tells it")
     max_new_tokens = _key.int(64, "The most tokens that such a model adds to a prompt")
     wer_data = _key.any(
         "str or dataset", "The references for the word error rate tool. By default `search_data`, or `eval`"

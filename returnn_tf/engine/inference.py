@@ -138,6 +138,6 @@ def _refuse_features(layer: str, output: Tensor) -> None:
         raise UserError(
             f"a search writes labels, but this layer gives {output}.",
             "Set 'search_output_layer' to a layer of labels, such as a 'decide', a 'choice' or a 'reduce' with the "
-            "mode 'argmax'.\nFor probabilities or features, use task = 'forward'.",
+            "mode 'argmax'.\nFor CTC without its loss, set 'ctc_blank_index'. For probabilities, use task = 'forward'.",
             f"layer {layer!r}",
         )

@@ -78,9 +78,18 @@ class Networks:
                     labels.vocab = Vocabulary.create_vocab(**given) if isinstance(given, Mapping) else given
 
     def resolve(
-        self, mode: Mode, outputs: Sequence[str] | None = None, *, train: bool = False, dumps: bool = False
+        self,
+        mode: Mode,
+        outputs: Sequence[str] | None = None,
+        *,
+        train: bool = False,
+        dumps: bool = False,
+        more_layers: Mapping[str, Any] | None = None,
     ) -> Graph:
-        """The network that gives `outputs`, and perhaps its `dumps`; without them, the one that is trained."""
+        """The network that gives `outputs`, and perhaps its `dumps`; without them, the one that is trained.
+
+        `more_layers` are added to a layer dict.
+        """
         if self.module is not None:
             function = "train_step" if outputs is None else "forward_step"
             return graph_of_step(self._config, self.module, self.extern_data, function, outputs or (), self._read_epoch)
@@ -94,7 +103,7 @@ class Networks:
             outputs = [*outputs, *standalone_dumps(layers, mode)]
         if mode.losses and not mode.search and self._config.settings.task == "train":
             layers = _with_search_copies(layers, self._config.settings.search_train_network_layers)
-        graph = resolve(layers, self.extern_data, mode, outputs)
+        graph = resolve({**layers, **more_layers} if more_layers else layers, self.extern_data, mode, outputs)
         if self._config.settings.compiled_from_rf:
             graph.rules = RULES
         return graph

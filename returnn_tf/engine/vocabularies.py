@@ -19,6 +19,8 @@ BLANK = "<blank>"
 
 def target_of(graph: Graph, layer: str) -> str:
     """The data key whose labels a layer gives: its own "target" or an enclosing layer's, or else the default one."""
+    if layer in graph.ctc_targets:
+        return graph.ctc_targets[layer]
     named = (node.common.target for node in graph.refs[layer].node.lineage()) if layer in graph.refs else ()
     keys = (target.removeprefix("data:") for target in named if isinstance(target, str))
     return next(filter(graph.extern_data.__contains__, keys), graph.extern_data.default_target)

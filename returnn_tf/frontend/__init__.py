@@ -116,7 +116,7 @@ __all__ = [  # noqa: RUF022
     "ConformerPositionwiseFeedForward", "ConformerEncoderV2", "ConformerFrontend", "EBranchformerLayer",
     "EBranchformerMerge", "FeedForwardConvGated", "llama_folder", "load_llama", "load_wav2vec2",
     # Search and state
-    "SearchResult", "beam_search", "with_kept_state", "nested",
+    "SearchResult", "beam_search", "ctc_search", "with_kept_state", "nested",
     # Audio
     "stft", "audio",
     # Running a step

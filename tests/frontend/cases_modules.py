@@ -102,5 +102,6 @@ TESTED_ELSEWHERE = {
     "../pretrained/test_wav2vec2.py": "load_wav2vec2",
     "test_tracing.py": "PyTracer check_py_traces_rf_to_pt_equal compare_traces",
     "modules/test_beam_search.py": "beam_search",
+    "../engine/test_ctc_search.py": "ctc_search",
     "modules/test_parts.py": "ISeqFramewiseEncoder LstmState SelfAttentionBase",
 }

@@ -8,13 +8,14 @@ from returnn_tf.base import Config
 from returnn_tf.base.log import RESULT, log
 from returnn_tf.base.settings import Settings
 from returnn_tf.datasets.batching.feed import Batch
+from returnn_tf.engine.ctc_search import search_graph
 from returnn_tf.engine.data import inference_source, sort_by_length
 from returnn_tf.engine.inference import BatchOutput, Inference
 from returnn_tf.engine.model import ModelRuntime
 from returnn_tf.engine.tasks.search_file import Result, SearchFile
 from returnn_tf.engine.tasks.search_output import SearchOutput
 from returnn_tf.engine.vocabularies import target_of, vocabulary_of
-from returnn_tf.network import SEARCH, Mode
+from returnn_tf.network import Mode
 
 __all__ = ["Search"]
 
@@ -31,18 +32,20 @@ class Search:
         self._by_layer = len(names) > 1 or isinstance(settings.given(Settings.search_output_layer), list | tuple)
         path = settings.search_output_file
         self._file = SearchFile(config, path, by_layer=self._by_layer) if path else None
+        self._is_text = settings.search_output_file_format.lower() == "txt"
         self._results: list[Result] = []
         model = ModelRuntime.trained(config)
 
-        graph = model.resolve(SEARCH, names, dumps=True)
+        graph = search_graph(model, names, dumps=True)
         targets = {name: target_of(graph, name) for name in names}
         if (do_eval := settings.search_do_eval) is None:
             do_eval = set(targets.values()) <= set(dataset.get_data_keys())
         self._references = {key for key in targets.values() if do_eval and key in model.extern_data}
         if do_eval:
-            graph = model.resolve(Mode(losses=True, search=True), names, dumps=True)
+            graph = search_graph(model, names, Mode(losses=True, search=True), dumps=True)
         self._inference = Inference(model, graph, names, search=True, more_keys=self._references)
 
+        targets = {name: target_of(graph, name) for name in names}  # The trace of an rf model may have shown more.
         merge = settings.search_output_merge_bpe
         if merge is None and settings.search_output_file_format.lower() == "py":
             merge = False  # The tools of i6_core take that format, and join its pieces themselves.
@@ -67,7 +70,7 @@ class Search:
             if output.target in self._references:
                 output.count_errors(fetched[name], batch.tensors)
         for row, tag in enumerate(batch.tags):
-            by_layer = {name: output.entry(fetched[name], row) for name, output in self._outputs.items()}
+            by_layer = {name: output.entry(fetched[name], row, self._is_text) for name, output in self._outputs.items()}
             index = batch.corpus_indices[row] if batch.corpus_indices else len(self._results)
             self._results.append(Result(index, tag, by_layer if self._by_layer else next(iter(by_layer.values()))))
             if self._file:

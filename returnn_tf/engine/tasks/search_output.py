@@ -44,10 +44,15 @@ class SearchOutput:
     def _has_labels(self) -> bool:
         return self._name in self._inference.label_layers
 
-    def entry(self, output: BatchOutput, row: int) -> Any:
-        """A sequence's text, or its n-best list of (score, text)."""
+    def entry(self, output: BatchOutput, row: int, is_for_text_file: bool) -> Any:
+        """A sequence's text, or its n-best list of (score, text).
+
+        A CTC search that the config does not spell out has no 'decide' layer. It gives lists where they have a use.
+        """
         if not output.has_beam:
             return self._written(output.unpadded(row))
+        if self._name in self._inference.graph.ctc_targets and (is_for_text_file or output.scores.shape[1] == 1):
+            return self._written(output.best(row))
         return [(score, self._written(output.unpadded(row, k))) for k, score in enumerate(output.scores[row].tolist())]
 
     def _written(self, values: np.ndarray) -> Any:
@@ -72,7 +77,7 @@ class SearchOutput:
         """What errors are counted in, each with the function that makes it from ids."""
         units: dict[str, Callable[[np.ndarray], list[Any]]] = {}
         vocabulary = self._vocabulary
-        if vocabulary and (vocabulary.has_subwords or self._merge):
+        if vocabulary and (vocabulary.has_subwords or self._merge or " " in vocabulary.ids):
             units["words"] = lambda ids: split_words(as_text(vocabulary, ids, merge=True))
         if not (vocabulary and is_merged(vocabulary, self._merge)):
             units["labels"] = np.ndarray.tolist

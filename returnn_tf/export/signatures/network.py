@@ -12,6 +12,7 @@ import tensorflow as tf
 from returnn_tf.base.errors import Unavailable
 from returnn_tf.base.settings import Settings
 from returnn_tf.datasets import Dataset, Vocabulary
+from returnn_tf.engine.ctc_search import UnknownLabels, search_graph
 from returnn_tf.engine.inference import fetch_hypotheses
 from returnn_tf.engine.inference_target import inference_target
 from returnn_tf.engine.model import ModelRuntime, Step, lowered
@@ -21,7 +22,7 @@ from returnn_tf.export.portability import ops_watched
 from returnn_tf.export.signatures.padding import as_from_dataset, zero_padded
 from returnn_tf.export.signatures.signature import Function, Signature, Tensors, on_arrays
 from returnn_tf.layers.search.choice import beam_size_of
-from returnn_tf.network import SEARCH, Graph, Mode, Network
+from returnn_tf.network import Graph, Mode, Network
 from returnn_tf.tensor import RunContext, Target, feed_spec, lengths_key
 
 __all__ = ["NetworkSignatures", "Ops", "output_key"]
@@ -54,27 +55,42 @@ class NetworkSignatures:
 
     def search(self) -> Signature:
         """What `task = "search"` computes."""
-        return self._signature(self._resolved(SEARCH, self._search_layers), self._search_layers)
+        return self._signature(self._search_graph, self._search_layers, self.decodes_ctc())
 
     def can_search(self) -> bool:
         """Whether the config names a search's output, or the default outputs come from a search."""
         if self._search_layers:
             return True
         try:
-            graph = lowered(self.model.config, self._resolved(SEARCH, []))
+            graph = self._lowered_search
+        except UnknownLabels:
+            return False
         except Unavailable:
             if self._settings.forward_output_layer == "output":
                 raise
             return False  # Such a network need not have a layer "output".
-        return any(map(beam_size_of, graph.nodes)) or "scores" in graph.output_names
+        return any(map(beam_size_of, graph.nodes)) or "scores" in graph.output_names or self.decodes_ctc()
+
+    def decodes_ctc(self) -> bool:
+        """Whether the search is that of CTC, which has no steps to export."""
+        return any(node.spec.name == "ctc_search" for node in self._lowered_search.nodes)
+
+    @functools.cached_property
+    def _search_graph(self) -> Graph:
+        default = default_outputs(self.model.config)
+        return search_graph(self.model, self._search_layers or (["output"] if default is None else default))
+
+    @functools.cached_property
+    def _lowered_search(self) -> Graph:
+        return lowered(self.model.config, self._search_graph)
 
     def _resolved(self, mode: Mode, layers: Sequence[str]) -> Graph:
         default = default_outputs(self.model.config)
         return self.model.resolve(mode, layers or (["output"] if default is None else default))
 
-    def _signature(self, graph: Graph, layers: Sequence[str]) -> Signature:
+    def _signature(self, graph: Graph, layers: Sequence[str], decodes_ctc: bool = False) -> Signature:
         """Of the `layers` or, without any, of all outputs of `graph`. What no mode changes is traced only once."""
-        key = (*layers, None, *graph.nodes)
+        key = (*layers, decodes_ctc, *graph.nodes)
         if key not in self._by_outputs:
             self._by_outputs[key] = self._traced(graph, layers)
         return self._by_outputs[key]

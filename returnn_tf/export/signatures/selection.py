@@ -58,6 +58,8 @@ class Contents:
         self.steps: StepSignatures | None = None
         self.signatures: dict[str, Signature] = {}
         wanted = kinds or (_KINDS if self.network.can_search() else ["forward"])
+        if not kinds and "search" in wanted and self.network.decodes_ctc():
+            wanted = ["forward", "search"]
         self._spare = set() if kinds or "search" not in wanted else {"forward", "step"}
         if model.config.settings.is_set(Settings.forward_output_layer):
             self._spare.discard("forward")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import numbers
 import pickle
 import random
@@ -39,7 +40,7 @@ class PythonState:
             self._generators.append(_Saved(name, generator, _state_of(generator)))
         for path, module in model.named_modules():
             self._add(f"model.{path}".rstrip("."), vars(module), 0)
-        for function in (step_function, *(type(module).__call__ for module in model.modules())):
+        for function in (inspect.unwrap(step_function), *(type(module).__call__ for module in model.modules())):
             names = getattr(function, "__globals__", {})
             if not str(names.get("__name__")).startswith("returnn_tf."):
                 self._add("", names, 0)

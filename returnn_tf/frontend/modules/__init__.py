@@ -7,6 +7,7 @@ from returnn_tf.frontend.modules.attention import *
 from returnn_tf.frontend.modules.conformer import *
 from returnn_tf.frontend.modules.containers import *
 from returnn_tf.frontend.modules.convolution import *
+from returnn_tf.frontend.modules.ctc import *
 from returnn_tf.frontend.modules.e_branchformer import *
 from returnn_tf.frontend.modules.feed_forward import *
 from returnn_tf.frontend.modules.interfaces import *

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from returnn_tf.base import UserError
-from returnn_tf.frontend.numpy_backend import arithmetic, arrays, creation, nn, search, sequences, shapes, windows
+from returnn_tf.frontend.numpy_backend import arithmetic, arrays, creation, ctc, nn, search, sequences, shapes, windows
 from returnn_tf.frontend.tensor import Tensor
 from returnn_tf.tensor import Dim
 
@@ -21,7 +21,7 @@ __all__ = ["EAGER"]
 
 _PRIMITIVES = {
     name.rstrip("_"): getattr(module, name)
-    for module in (arithmetic, creation, nn, sequences, shapes, windows)
+    for module in (arithmetic, creation, ctc, nn, sequences, shapes, windows)
     for name in module.__all__
 }
 

@@ -1,0 +1,143 @@
+"""A CTC model is searched without glue. Its input is its logits here, so the right answers are known."""
+
+import ast
+from pathlib import Path
+
+import numpy as np
+import pytest
+from ctc_paths import collapsed, label_sequences
+from path_sums import log_softmax
+
+import returnn_tf
+import returnn_tf.frontend as rf
+from returnn_tf.base import UserError
+from returnn_tf.engine.ctc_search import ctc_graph
+from returnn_tf.engine.model import lowered
+
+LETTERS = [" ", "a", "ü"]
+VOCAB = {"class": "CharacterTargets", "labels": LETTERS, "unknown_label": None}
+DATA = {"data": {"dim": 4}, "classes": {"dim": 3, "sparse": True, "vocab": VOCAB}}
+LOGITS = [3 * np.random.default_rng(size).normal(size=(size, 4)).astype("float32") for size in (4, 1, 3)]
+SOFTMAX = {"class": "activation", "activation": "softmax", "from": "data"}
+CTC = {"loss": "ctc", "target": "classes"}
+
+
+def load(**config):
+    return returnn_tf.load({"extern_data": DATA, "allow_random_model_init": True, **config})
+
+
+def rf_config(blank=3, targets=lambda labels: labels, forward=None, trains=True):
+    def train_step(*, model, extern_data):
+        x, labels = extern_data["data"], extern_data["classes"]
+        dims = {"input_spatial_dim": x.dims[1], "targets_spatial_dim": labels.dims[1], "blank_index": blank}
+        rf.ctc_loss(logits=model.scale * x * 1.0, targets=targets(labels), **dims).mark_as_loss("ctc")
+        rf.ctc_loss(logits=-x, targets=targets(labels), **dims).mark_as_loss("shallower")
+
+    def get_model(**_):
+        model = rf.Module()
+        model.scale = rf.Parameter([])
+        model.scale.initial = 1.0
+        return model
+
+    def forward_step(*, model, extern_data):
+        forward(extern_data["data"])
+
+    steps = {"train_step": train_step if trains else None, "forward_step": forward and forward_step}
+    return {"get_model": get_model, "behavior_version": 21, **steps}
+
+
+def marks(function, name="output"):
+    return lambda x: function(x, axis=x.feature_dim).mark_as_output(name)
+
+
+def own_search(x):
+    found = rf.ctc_search(x, in_spatial_dim=x.dims[1], blank_index=3)
+    found.labels.mark_as_default_output()
+    found.scores.mark_as_output("scores")
+
+
+def eagerly(x):
+    assert rf.reduce_sum(x, axis=x.dims).item()
+    x.mark_as_default_output()
+
+
+LOSS_LAYER = {"class": "ctc_loss", "from": [], "logits": "data", "targets": "data:classes", "loss": "as_is"}
+MODELS = {
+    "softmax": {"network": {"output": SOFTMAX | CTC}},
+    "loss on a copy": {"network": {"output": SOFTMAX, "ctc": {"class": "copy", "from": "output", **CTC}}},
+    "no output layer": {"network": {"ctc": SOFTMAX | CTC}},
+    "loss layer": {"network": {"ctc": LOSS_LAYER}},
+    "no loss": {"network": {"output": SOFTMAX}, "ctc_blank_index": 3},
+    "layer": {"network": {"output": {"class": "ctc_search", "from": "data"}}},
+    "train_step": rf_config(),
+    "probabilities": rf_config(forward=marks(rf.softmax)),
+    "other name": rf_config(forward=marks(rf.log_softmax, "log_probs")),
+    "no frames": rf_config(forward=marks(rf.reduce_max)),
+    "forward_step": rf_config(forward=marks(rf.log_softmax), trains=False),
+    "eager": rf_config(forward=eagerly),
+    "rf.ctc_search": rf_config(forward=own_search),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_greedy_search(name):
+    for (found,), logits in zip(load(**MODELS[name]).search(data=LOGITS), LOGITS, strict=True):
+        assert tuple(found.labels) == collapsed(logits.argmax(1), 3)
+        assert found.text == "".join(LETTERS[label] for label in found.labels)
+        assert found.score == pytest.approx(log_softmax(logits).max(1).sum(), abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["softmax", "probabilities"])
+def test_n_best_lists_sum_over_paths(name):
+    for n_best, logits in zip(load(**MODELS[name], beam_size=130).search(data=LOGITS), LOGITS, strict=True):
+        wanted = label_sequences(log_softmax(logits), 3)
+        assert [tuple(each.labels) for each in n_best] == list(wanted)
+        assert [each.score for each in n_best] == pytest.approx(list(wanted.values()), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("config", "blank", "shift"),
+    [
+        ({"network": {"output": SOFTMAX | CTC | {"loss_opts": {"ctc_opts": {"blank_index": 1}}}}}, 1, 0),
+        (rf_config(blank=1), 1, 0),
+        (rf_config(blank=0, targets=lambda labels: labels + 1), 0, 1),
+    ],
+)
+def test_other_blanks(config, blank, shift):
+    wanted = [[label - shift for label in collapsed(logits.argmax(1), blank)] for logits in LOGITS]
+    assert [found.labels for (found,) in load(**config).search(data=LOGITS)] == wanted
+
+
+def test_labels_that_the_step_computes_are_not_guessed():
+    with pytest.raises(UserError, match="computed from 'classes'"):
+        load(**rf_config(targets=lambda labels: 2 - labels)).search(data=LOGITS)
+
+
+def test_nan_is_refused():
+    with pytest.raises(UserError, match="NaN"):
+        load(**MODELS["softmax"], beam_size=2).search(data=[np.full((2, 4), np.nan, "float32")])
+
+
+@pytest.mark.parametrize("name", ["softmax", "train_step", "probabilities", "rf.ctc_search"])
+def test_log_probs_for_alignments(name):
+    model = load(**MODELS[name])
+    with model._scope.entered() as config:
+        graph = lowered(config, ctc_graph(model._runtime))
+    assert "log_probs" in graph.refs
+    assert graph.ctc_targets["log_probs"] == "classes"
+
+
+def test_the_task_writes_text_and_counts_errors(experiment):
+    frames = 9 * np.eye(4, dtype="float32")[[1, 1, 3, 1, 0, 2]]
+    experiment.write("dev", [{"data": frames, "classes": np.int32([1, 1, 0, 1])}], LETTERS)
+    config = f"""
+task, search_data, allow_random_model_init, search_output_file, train = "search", "dev", True, "out", None
+extern_data = {{"data": {{"dim": 4}}, "classes": {{"dim": 3, "sparse": True}}}}
+network = {{"output": {SOFTMAX | CTC}}}
+beam_size, overwrite_outputs = 3, True
+"""
+    assert "error rate 50.00% (1 errors in 2 words)" in experiment.run(config).out
+    assert Path("out").read_text("utf-8") == "aa ü\n"
+    experiment.run(config + "search_output_file_format = 'py'")
+    n_best = ast.literal_eval(Path("out").read_text("utf-8"))["dev-0"]
+    assert (len(n_best), n_best[0][1]) == (3, "aa ü")
