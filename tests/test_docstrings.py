@@ -14,6 +14,7 @@ import pytest
 import tensorflow as tf
 import tiny_llama
 import tiny_wav2vec2
+import tiny_whisper
 
 import returnn_tf
 import returnn_tf.frontend as rf
@@ -22,6 +23,7 @@ RF_PACKAGES = [f"returnn_tf.frontend{part}" for part in ("", ".audio", ".init", 
 PUBLIC_PACKAGES = ["returnn_tf", *RF_PACKAGES, "returnn_tf.datasets", "returnn_tf.native_ops"]
 LLAMA = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WAV2VEC2 = "facebook/wav2vec2-base-960h"
+WHISPER = "openai/whisper-tiny"
 NAMES = {"np": np, "tf": tf, "returnn_tf": returnn_tf, "rf": rf, "Dim": rf.Dim, "Tensor": rf.Tensor}
 
 
@@ -53,6 +55,8 @@ def test_example(test, tmp_path, monkeypatch):
         (tmp_path / WAV2VEC2).mkdir(parents=True)
         config = tiny_wav2vec2.POST_NORM
         tiny_wav2vec2.write(tmp_path / WAV2VEC2, config, tiny_wav2vec2.random_weights(config))
+    if WHISPER in test.docstring:
+        tiny_whisper.write(tmp_path / WHISPER)
     # In a context of its own, so that an example which sets a default leaves no trace.
     assert not contextvars.Context().run(runner.run, test, out=report.append).failed, "".join(report)
 

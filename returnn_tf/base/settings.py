@@ -348,6 +348,10 @@ class Settings:
     beam_size = _key.int(1, "The beam of a CTC search, and of a pretrained model that is loaded by its name")
     ctc_blank_index = _key.int(None, "The blank's class, for a CTC model whose config has no CTC loss that tells it")
     max_new_tokens = _key.int(64, "The most tokens that such a model adds to a prompt")
+    whisper_language = _key.text(None, 'The language that Whisper hears, such as `"de"`. By default it detects that')
+    whisper_task = _key.text(None, '`"transcribe"`, the default, or `"translate"` into English')
+    whisper_prompt = _key.text(None, "Text that Whisper takes for what was said before, such as names to spell")
+    whisper_timestamps = _key.bool(False, "Whether a search of Whisper gives the time stamps of its segments too")
     wer_data = _key.any(
         "str or dataset", "The references for the word error rate tool. By default `search_data`, or `eval`"
     )

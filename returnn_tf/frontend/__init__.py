@@ -114,7 +114,7 @@ __all__ = [  # noqa: RUF022
     "TransformerDecoder", "TransformerEncoder", "TransformerDecoderLayer", "TransformerEncoderLayer",
     "ConformerConvBlock", "ConformerConvSubsample", "ConformerEncoder", "ConformerEncoderLayer",
     "ConformerPositionwiseFeedForward", "ConformerEncoderV2", "ConformerFrontend", "EBranchformerLayer",
-    "EBranchformerMerge", "FeedForwardConvGated", "llama_folder", "load_llama", "load_wav2vec2",
+    "EBranchformerMerge", "FeedForwardConvGated", "llama_folder", "load_llama", "load_wav2vec2", "load_whisper",
     # Search and state
     "SearchResult", "beam_search", "ctc_search", "with_kept_state", "nested",
     # Audio

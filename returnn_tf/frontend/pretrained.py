@@ -9,7 +9,7 @@ from returnn_tf.frontend.module import Module
 from returnn_tf.frontend.modules import TransformerDecoder
 from returnn_tf.tensor import Dim
 
-__all__ = ["llama_folder", "load_llama", "load_wav2vec2"]
+__all__ = ["llama_folder", "load_llama", "load_wav2vec2", "load_whisper"]
 
 
 def llama_folder(model: PathLike) -> Path:
@@ -93,3 +93,24 @@ def load_wav2vec2(
         time_mask_share=time_mask_share,
         time_mask_frames=time_mask_frames,
     )
+
+
+def load_whisper(model: PathLike, *, dropout: float = 0.0) -> Module:
+    """A Whisper model of Hugging Face as a module, with its features and its tokenizer.
+
+    Its weights are the initial values of the parameters. A call with samples and tokens gives the logits.
+    `loss(samples, text)` and `search(samples)` add the special tokens that the config keys `whisper_*` ask for.
+    `extern_data` and `forward_step` serve as those keys of a config, and `tokenizer` as a dataset's `targets`.
+
+    Args:
+        model: A folder, or a name on the Hugging Face Hub.
+        dropout: In training, the dropout rate of the input of the blocks, and after each of their parts.
+
+    Example:
+        >>> whisper = rf.load_whisper("openai/whisper-tiny")
+        >>> whisper.sample_rate, whisper.tokenizer.get_seq_words(whisper.tokenizer.get_seq("Hello, world."))
+        (16000, 'Hello, world.')
+    """
+    from returnn_tf import pretrained
+
+    return pretrained.load_whisper(model, dropout=dropout)

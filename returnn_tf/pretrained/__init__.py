@@ -4,5 +4,6 @@ from returnn_tf.pretrained.families import config_of
 from returnn_tf.pretrained.hub import is_pretrained, model_folder
 from returnn_tf.pretrained.llama import load_llama
 from returnn_tf.pretrained.wav2vec2 import load_wav2vec2
+from returnn_tf.pretrained.whisper import load_whisper
 
-__all__ = ["config_of", "is_pretrained", "load_llama", "load_wav2vec2", "model_folder"]
+__all__ = ["config_of", "is_pretrained", "load_llama", "load_wav2vec2", "load_whisper", "model_folder"]

@@ -9,12 +9,16 @@ from typing import Any
 from returnn_tf.base.errors import UserError, located
 from returnn_tf.base.files import PathLike
 from returnn_tf.base.json_text import read_json_object
-from returnn_tf.pretrained import llama, wav2vec2
+from returnn_tf.pretrained import llama, wav2vec2, whisper
 from returnn_tf.pretrained.hub import model_folder
 
 __all__ = ["config_of"]
 
-_FAMILIES: dict[str, Callable[[Path], dict[str, Any]]] = {"llama": llama.config_of, "wav2vec2": wav2vec2.config_of}
+_FAMILIES: dict[str, Callable[[Path], dict[str, Any]]] = {
+    "llama": llama.config_of,
+    "wav2vec2": wav2vec2.config_of,
+    "whisper": whisper.config_of,
+}
 """By the `model_type` in config.json."""
 
 

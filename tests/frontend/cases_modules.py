@@ -100,6 +100,7 @@ TESTED_ELSEWHERE = {
     "test_cache.py": "Cache",
     "../pretrained/test_llama.py": "llama_folder load_llama",
     "../pretrained/test_wav2vec2.py": "load_wav2vec2",
+    "../pretrained/test_whisper.py": "load_whisper",
     "test_tracing.py": "PyTracer check_py_traces_rf_to_pt_equal compare_traces",
     "modules/test_beam_search.py": "beam_search",
     "../engine/test_ctc_search.py": "ctc_search",
