@@ -8,7 +8,7 @@ from safetensors.numpy import save_file
 
 RATE, FRAME, STEP, WINDOW = 16000, 400, 160, 6400
 BYTES = [chr(byte) for byte in range(33, 127)] + ["Ġ", "Ã", "©"]  # As tokenizer.json writes a space, and those of é.
-SPECIAL = "endoftext startoftranscript en de translate transcribe startoflm startofprev nospeech notimestamps".split()
+SPECIAL = "endoftext startoftranscript en de translate transcribe startoflm startofprev nospeech notimestamps"
 END, START, ENGLISH, GERMAN, TRANSLATE, TRANSCRIBE, _, PREVIOUS, NO_SPEECH, NO_TIMESTAMPS, TIME = range(97, 108)
 CONFIG = {
     "model_type": "whisper",
@@ -62,7 +62,7 @@ def write(folder, config=CONFIG, generation=GENERATION, weights=None):
         "version": "1.0",
         "added_tokens": [
             {"id": END + index, "content": f"<|{name}|>", "special": True, **flags}
-            for index, name in enumerate(SPECIAL)
+            for index, name in enumerate(SPECIAL.split())
         ],
         "pre_tokenizer": byte_level,
         "decoder": byte_level,

@@ -175,7 +175,7 @@ def alignment_weights(
 
 
 def checked(x: rf.Tensor, condition: rf.Tensor, message: str) -> rf.Tensor:
-    """`x`, or a failure unless `condition` holds. An ONNX file drops assertions, but fails on a look-up out of range."""
+    """`x`, or a failure unless `condition` holds. ONNX drops assertions, but fails on a look-up out of range."""
     rf.assert_(condition, message)
     if rf.is_executing_eagerly() or current_run().target.ops != "onnx":
         return x

@@ -80,7 +80,8 @@ class WhisperTokenizer(PretrainedTokenizer):
         """The text, with its time stamps if it has any."""
         parts = []
         for is_time, run in itertools.groupby(np.asarray(seq, int).tolist(), self.special.first_timestamp.__le__):
-            parts += [f"<|{self.special.seconds(token):.2f}|>" for token in run] if is_time else [self.text([*run])]
+            tokens = list(run)
+            parts += [f"<|{self.special.seconds(each):.2f}|>" for each in tokens] if is_time else [self.text(tokens)]
         return "".join(parts).strip()
 
     def get_seq_words(self, seq: ArrayLike) -> str:

@@ -1,4 +1,4 @@
-"""Decode or align windows of audio, with all that word times and the guards need. Each takes one pass of the encoder."""
+"""Decode or align windows of audio, with all that word times and the guards need. Each is encoded once."""
 
 from __future__ import annotations
 
