@@ -41,7 +41,8 @@ def read_list(path: str, *, needs_text: bool, needs_audio: bool) -> list[Utteran
                 "Other corpora are a Kaldi folder, a manifest of Lhotse or NeMo, a table of Common Voice, or Bliss.",
                 place(path, number),
             )
-        utterances.append(Utterance(name, "".join(texts) if fields[1:] else None, file, manifest=path, line=number))
+        text, recording = "".join(texts) if fields[1:] else None, os.path.splitext(name)[0]
+        utterances.append(Utterance(name, text, file, recording=recording, manifest=path, line=number))
     return utterances
 
 
@@ -56,7 +57,7 @@ def read_folder(path: str, *, needs_text: bool) -> list[Utterance]:
             hint = "If a manifest or a table has the transcripts, name that in place of the folder."
             raise UserError(f"it has no transcript {file.stem + '.txt'!r} beside it.", hint, place(str(root / file), 0))
         text = " ".join(split_words(read_text(transcript))) if transcript else None
-        utterances.append(Utterance(file.as_posix(), text, str(root / file)))
+        utterances.append(Utterance(file.as_posix(), text, str(root / file), recording=file.with_suffix("").as_posix()))
     return utterances
 
 

@@ -72,12 +72,14 @@ class AudioTable:
             )
         for row, (tag, text, speaker, duration) in enumerate(zip(ids, texts, speakers, durations, strict=True)):
             with located(f"{place(self.path, 0)}, row {row}"):
+                name = as_name(tag or f"{os.path.basename(self.path)}/{row}", "the id")
                 utterance = Utterance(
-                    as_name(tag or f"{os.path.basename(self.path)}/{row}", "the id"),
+                    name,
                     as_transcript(text),
                     self.path,
                     speaker=None if speaker is None else str(speaker),
                     seconds=None if duration is None else as_seconds(duration, "'duration'"),
+                    recording=name,
                     storage="table",
                     position=row,
                     manifest=self.path,

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from typing import Literal, NamedTuple
 
 from returnn_tf.base.errors import UserError
+from returnn_tf.base.text import split_words
 
 __all__ = ["MAX_OVERSHOOT_SECONDS", "Effects", "Storage", "Utterance", "outside_of_recording", "place"]
 
@@ -74,6 +76,12 @@ class Utterance(NamedTuple):
     def where_source(self) -> str:
         """The place that names its audio."""
         return place(self.source_manifest, self.source_line) if self.source_manifest else self.where
+
+    @property
+    def ctm_name(self) -> tuple[str, str]:
+        """The first two columns of a CTM file: the recording or else the file's stem, and the side or else 1, 2, ..."""
+        name = self.recording or os.path.splitext(os.path.basename(self.file))[0]
+        return "_".join(split_words(name)), self.side or str(self.channel + 1 if isinstance(self.channel, int) else 1)
 
     @property
     def is_segment(self) -> bool:
