@@ -9,7 +9,7 @@ import tree
 
 import returnn_tf.frontend as rf
 from returnn_tf.base import UserError
-from returnn_tf.frontend.functions.dims import cropped
+from returnn_tf.frontend.functions.dims import cropped, with_padding_of
 from returnn_tf.frontend.functions.indexing import selecting, spreading
 from returnn_tf.frontend.functions.shapes import having
 from returnn_tf.frontend.tensor import Tensor, as_dims
@@ -46,9 +46,17 @@ def gather_nested(s: Any, *, indices: Tensor, dim_map: dict[Dim, Dim] | None = N
             new_dims[dim] = Dim(rf.gather(dim.get_size_tensor(), indices=indices), name=dim.name)
 
     def gather(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            return _fitted(rf.gather(leaf, indices=indices) if axis in leaf.dims else leaf, new_dims)
-        return new_dims.get(leaf, leaf) if isinstance(leaf, Dim) else leaf
+        if not isinstance(leaf, Tensor):
+            return new_dims.get(leaf, leaf) if isinstance(leaf, Dim) else leaf
+        if axis not in leaf.dims:
+            return _fitted(leaf, new_dims)
+        replaced = [dim for dim in leaf.dims if dim in new_dims]
+        for dim in replaced:  # The old lengths fit the entries only before these are picked.
+            leaf = with_padding_of(leaf, dim)
+        leaf = rf.gather(leaf, indices=indices)
+        for dim in replaced:
+            leaf = cropped(leaf, dim, 0, new_dims[dim])
+        return leaf
 
     return tree.map_structure(gather, s)
 
