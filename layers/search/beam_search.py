@@ -104,7 +104,7 @@ def beam_search(
         return _Hypotheses(history, log_prob, steps, length, ~goes_on | is_at_limit(length)), sources, labels
 
     def step(index: tf.Tensor, old: _Hypotheses, raws: Mapping[str, tf.Tensor]) -> tuple[Any, ...]:
-        with run.scope(index), run.at(_site_of_step(ctx, index, beam_in_body)):
+        with run.scope(index), run.at(site_of_step(ctx, index, beam_in_body)):
             active = Tensor(~old.ended & (old.log_prob > IMPOSSIBLE), dims) if skips_ended else None
             given = {**inputs, **with_dims(raws, state, lengths)}
             layers = ctx.builder.build_region(body, given, is_loop=True, active=active)
@@ -113,7 +113,7 @@ def beam_search(
                 raise UserError(f"'log_probs' must have the dims {[*dims, vocab_dim]}, but is {layers[log_probs]}.")
             new, sources, labels = advance(old, layers[log_probs])
             following = {
-                name: _reordered(_laid_out(layers[following_name], own_dims), beam_dim, sources)
+                name: reordered(laid_out(layers[following_name], own_dims), beam_dim, sources)
                 for name, (own_dims, following_name) in state.items()
                 if name != label
             }
@@ -155,17 +155,17 @@ def _shape(dims: Sequence[Dim]) -> tf.TensorShape:
     return tf.TensorShape([dim.size for dim in dims])
 
 
-def _laid_out(x: Tensor, dims: Sequence[Dim]) -> Tensor:
+def laid_out(x: Tensor, dims: Sequence[Dim]) -> Tensor:
     """The kernels of a search may give the axes in another order than the trace that has fixed those of the state."""
     return x.transposed(dims) if set(x.dims) == set(dims) else x
 
 
-def _reordered(x: Tensor, beam_dim: Dim, sources: Tensor) -> tf.Tensor:
+def reordered(x: Tensor, beam_dim: Dim, sources: Tensor) -> tf.Tensor:
     """For each new hypothesis the state of the one that it continues. What hypotheses share stays in place."""
     return ops.gather(x, beam_dim, sources).raw_as(x.dims) if set(sources.dims) <= set(x.dims) else x.raw
 
 
-def _site_of_step(ctx: LayerContext, index: tf.Tensor, beam_dim: Dim) -> Site:
+def site_of_step(ctx: LayerContext, index: tf.Tensor, beam_dim: Dim) -> Site:
     """A search in a graph for RASR counts as a plain loop, whose ops need no library."""
     if ctx.run.target.ops == "rasr":
         return ctx.run.site

@@ -115,7 +115,11 @@ __all__ = [  # noqa: RUF022
     "ConformerConvBlock", "ConformerConvSubsample", "ConformerEncoder", "ConformerEncoderLayer",
     "ConformerPositionwiseFeedForward", "ConformerEncoderV2", "ConformerFrontend", "EBranchformerLayer",
     "EBranchformerMerge", "FeedForwardConvGated", "llama_folder", "load_llama", "load_wav2vec2", "load_whisper",
+    # Transducers
+    "Transducer", "LstmPredictionNetwork", "ContextPredictionNetwork", "JointNetwork", "TransducerResult",
+    "transducer_search",
     # Search and state
+    "ShallowFusion",
     "SearchResult", "beam_search", "ctc_search", "with_kept_state", "nested",
     # Audio
     "stft", "audio",

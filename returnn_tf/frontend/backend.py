@@ -15,6 +15,7 @@ from returnn_tf.tensor import Dim, current_run
 if TYPE_CHECKING:
     from returnn_tf.frontend.parameter import Parameter
     from returnn_tf.frontend.tensor import Tensor
+    from returnn_tf.nn.transducer_search import Rules
 
 __all__ = ["get_selected_backend", "is_executing_eagerly", "select_backend"]
 
@@ -33,6 +34,32 @@ class SearchProblem(NamedTuple):
     length_normalization_exponent: float
     growing_dims: Sequence[Dim] = ()
     """Dims of the state that are known to change in each step. That saves a trace which would find it out."""
+
+
+class TransducerState(NamedTuple):
+    """What the networks of a transducer search have made of each hypothesis's labels so far."""
+
+    prediction: Tensor
+    lm_log_probs: Tensor | None
+    prediction_state: Any
+    lm_state: Any
+
+
+class TransducerProblem(NamedTuple):
+    """What `rf.transducer_search` asks of a back end. `dims` are the sequences and the beam, and `state` has them."""
+
+    encoder: Tensor
+    spatial_dim: Dim
+    frame: Tensor
+    """The template of one frame of the encoder."""
+    dims: Sequence[Dim]
+    predict: Callable[[Tensor, Tensor, TransducerState], TransducerState]
+    """From a label, whether there is one, and the state, to the next state."""
+    joint: Callable[[Tensor, Tensor], Tensor]
+    state: TransducerState
+    class_dim: Dim
+    label_dim: Dim
+    rules: Rules
 
 
 class Backend(Protocol):
@@ -70,6 +97,9 @@ class Backend(Protocol):
 
     def beam_search(self, problem: SearchProblem) -> tuple[Tensor, Tensor, Dim]:
         """The labels of the hypotheses, their scores, and the dim with their lengths."""
+
+    def transducer_search(self, problem: TransducerProblem) -> tuple[Tensor, Tensor, Tensor, Tensor, Dim]:
+        """The labels of the hypotheses, their scores, each label's frame and log probability, and the labels' dim."""
 
     def place(self) -> Any:
         """The loop or branch that is being built, or None."""

@@ -249,12 +249,18 @@ def _data(inputs: Mapping[str, Tensor], ctx: LayerContext) -> Tensor:
     return inputs[key]
 
 
-def _layer(ctx: LayerContext) -> Tensor:
+def arguments_of(ctx: LayerContext) -> tuple[list[Tensor], dict[str, Any]]:
+    """The sources and the options with which the function of a layer is called."""
     node = ctx.node
     inputs = [joined_input(ctx)] if node.joins_sources and node.sources else [ctx.get(ref) for ref in node.sources]
+    return inputs, _options(ctx, node.spec)
+
+
+def _layer(ctx: LayerContext) -> Tensor:
+    node, fusion = ctx.node, ctx.builder.fusion
+    inputs, options = arguments_of(ctx)
     if Ref(node, "input") in node.parts and len(inputs) == 1:
         ctx.provide("input", inputs[0])
-    options, fusion = _options(ctx, node.spec), ctx.builder.fusion
     output = (fusion and fusion.layer(ctx, inputs, options)) or node.spec.function(ctx, *inputs, **options)
     if inputs and not output.time_dim and not ctx.run.exact_dims and node.spec.name != "reinterpret_data":
         output = _with_static_time(output, inputs[0])

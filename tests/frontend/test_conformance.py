@@ -31,6 +31,7 @@ PUBLIC -= {
     "CausalSelfAttentionState",
     "Loss",
     "SearchResult",
+    "TransducerResult",
 }  # Only rf makes these. The tests of their makers check them.
 TESTED_BY_THEIR_EXAMPLES = ["IEncoder", "ISeqDownsamplingEncoder", "RunCtx", "init.ParamInit", "with_kept_state"]
 

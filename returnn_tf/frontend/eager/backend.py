@@ -14,11 +14,11 @@ import returnn_tf.frontend as rf
 from returnn_tf import tensor as core
 from returnn_tf.base import UserError
 from returnn_tf.frontend import lengths
-from returnn_tf.frontend.backend import SearchProblem, building, is_differentiable, preferring_numpy
+from returnn_tf.frontend.backend import SearchProblem, TransducerProblem, building, is_differentiable, preferring_numpy
 from returnn_tf.frontend.eager.replay import Call, Replays
 from returnn_tf.frontend.eager.values import Value
 from returnn_tf.frontend.lowering.backend import parameter_paths, path_of, variable_name
-from returnn_tf.frontend.numpy_backend import arrays, search
+from returnn_tf.frontend.numpy_backend import arrays, search, transducer
 from returnn_tf.frontend.tensor import Tensor
 from returnn_tf.network.assembly import Assembly
 from returnn_tf.network.builder import LayerRunner
@@ -198,6 +198,9 @@ class EagerLayers:
 
     def beam_search(self, problem: SearchProblem) -> tuple[Tensor, Tensor, Dim]:
         return search.beam_search(problem)
+
+    def transducer_search(self, problem: TransducerProblem) -> tuple[Tensor, Tensor, Tensor, Tensor, Dim]:
+        return transducer.transducer_search(problem)
 
     def place(self) -> None:
         return None

@@ -11,8 +11,8 @@ import returnn_tf.frontend as rf
 from returnn_tf import tensor as core
 from returnn_tf.base import UserError
 from returnn_tf.frontend import lengths
-from returnn_tf.frontend.backend import SearchProblem, building, needs_eager, preferring_numpy
-from returnn_tf.frontend.lowering import control, search
+from returnn_tf.frontend.backend import SearchProblem, TransducerProblem, building, needs_eager, preferring_numpy
+from returnn_tf.frontend.lowering import control, search, transducer
 from returnn_tf.frontend.lowering.places import Entry, Place
 from returnn_tf.frontend.module import Module
 from returnn_tf.frontend.numpy_backend import arrays
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 _PURE = ("length", "range_in_axis", "global_train_step")
 """Primitives without inputs, of which a graph needs only one for each dim."""
-_OPAQUE = ("body", "if_true", "if_false", "value", "init")
+_OPAQUE = ("body", "joint", "if_true", "if_false", "value", "init")
 """Options that, unless they are tensors, hold nothing that an entry has to wait for."""
 
 
@@ -260,6 +260,9 @@ class LayerGraph:
 
     def beam_search(self, problem: SearchProblem) -> tuple[Tensor, Tensor, Dim]:
         return search.beam_search(self, problem)
+
+    def transducer_search(self, problem: TransducerProblem) -> tuple[Tensor, Tensor, Tensor, Tensor, Dim]:
+        return transducer.transducer_search(self, problem)
 
     def place(self) -> Place | None:
         return None if self._target is self.top else self._target

@@ -45,8 +45,11 @@ def _name_in(graph: LayerGraph, place: Place, x: Tensor) -> str:
     return entry.name
 
 
-def _add(graph: LayerGraph, kind: str, bodies: Sequence[Place], **options: Any) -> Entry:
-    entry = graph.add(kind, (), {"inputs": {n: e for body in bodies for n, e in body.captured.items()}, **options})
+def _add(
+    graph: LayerGraph, kind: str, bodies: Sequence[Place], sources: Sequence[Tensor] = (), **options: Any
+) -> Entry:
+    inputs = {name: entry for body in bodies for name, entry in body.captured.items()}
+    entry = graph.add(kind, sources, {"inputs": inputs, **options})
     entry.place.effects += [entry] if any(body.effects for body in bodies) else []
     return entry
 
@@ -107,6 +110,21 @@ def while_loop(graph: LayerGraph, condition: Callable[[Any], Tensor], body: Call
     return loop.state(lambda slot: graph.tensor(entry, slot.name), grown)
 
 
+class FunctionBody:
+    """A function of tensors like `templates`, traced in `place`. `arguments` and `result` are names of layers there."""
+
+    def __init__(self, graph: LayerGraph, function: Callable[..., Tensor], templates: Sequence[Tensor]) -> None:
+        self.arguments = [graph.new_name("argument") for _ in templates]
+        with graph.body() as self.place:
+            given = []
+            for name, like in zip(self.arguments, templates, strict=True):
+                with self.place.entered():
+                    raw = tf.compat.v1.placeholder(like.dtype, [dim.size for dim in like.dims])
+                    graph.assembly.give(name, core.Tensor(raw, like.dims))
+                given.append(_marked_like(graph.tensor(Entry(name, self.place)), like))
+            self.result = _name_in(graph, self.place, function(*given))
+
+
 class LoopBody:
     """A function from a state to the next. With a `condition`, its value is one more leaf of the state, the last."""
 
@@ -145,9 +163,11 @@ class LoopBody:
         """While the body is traced: the name under which it gives `x` as a result."""
         return _name_in(self._graph, self._place, x)
 
-    def add(self, kind: str, **options: Any) -> Entry:
-        """Add the layer that runs the traced body."""
-        return _add(self._graph, kind, [self._place], **options)
+    def add(
+        self, kind: str, sources: Sequence[Tensor] = (), other_bodies: Sequence[Place] = (), **options: Any
+    ) -> Entry:
+        """Add the layer that runs the traced body, and perhaps others."""
+        return _add(self._graph, kind, [self._place, *other_bodies], sources, **options)
 
     def _with_condition(self, leaves: list[Any]) -> list[Any]:
         return [*leaves, self._condition(tree.unflatten_as(self._initial, leaves))] if self._condition else leaves

@@ -10,6 +10,7 @@ from returnn_tf.frontend.modules.convolution import *
 from returnn_tf.frontend.modules.ctc import *
 from returnn_tf.frontend.modules.e_branchformer import *
 from returnn_tf.frontend.modules.feed_forward import *
+from returnn_tf.frontend.modules.fusion import *
 from returnn_tf.frontend.modules.interfaces import *
 from returnn_tf.frontend.modules.kept_state import *
 from returnn_tf.frontend.modules.linear import *
@@ -19,6 +20,8 @@ from returnn_tf.frontend.modules.positional_attention import *
 from returnn_tf.frontend.modules.positions import *
 from returnn_tf.frontend.modules.schedules import *
 from returnn_tf.frontend.modules.search import *
+from returnn_tf.frontend.modules.transducer import *
+from returnn_tf.frontend.modules.transducer_search import *
 from returnn_tf.frontend.modules.transformer import *
 from returnn_tf.frontend.modules.transformer_layers import *
 

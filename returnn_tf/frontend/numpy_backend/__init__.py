@@ -9,12 +9,23 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from returnn_tf.base import UserError
-from returnn_tf.frontend.numpy_backend import arithmetic, arrays, creation, ctc, nn, search, sequences, shapes, windows
+from returnn_tf.frontend.numpy_backend import (
+    arithmetic,
+    arrays,
+    creation,
+    ctc,
+    nn,
+    search,
+    sequences,
+    shapes,
+    transducer,
+    windows,
+)
 from returnn_tf.frontend.tensor import Tensor
 from returnn_tf.tensor import Dim
 
 if TYPE_CHECKING:
-    from returnn_tf.frontend.backend import SearchProblem
+    from returnn_tf.frontend.backend import SearchProblem, TransducerProblem
     from returnn_tf.frontend.parameter import Parameter
 
 __all__ = ["EAGER"]
@@ -70,6 +81,9 @@ class _Eager:
 
     def beam_search(self, problem: SearchProblem) -> tuple[Tensor, Tensor, Dim]:
         return search.beam_search(problem)
+
+    def transducer_search(self, problem: TransducerProblem) -> tuple[Tensor, Tensor, Tensor, Tensor, Dim]:
+        return transducer.transducer_search(problem)
 
     def place(self) -> None:
         return None

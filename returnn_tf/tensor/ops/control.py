@@ -47,7 +47,7 @@ def raw_loop(
     shapes: Sequence[Any] | None = None,
 ) -> Any:
     """`tf.while_loop`, in the form that suits the target. `shapes` are its shape invariants."""
-    if not builds_for_gpu() or tf.executing_eagerly():
+    if tf.executing_eagerly() or not builds_for_gpu():
         return tf.while_loop(condition, body, initial, shapes)
     shapes = shapes or tf.nest.map_structure(lambda x: tf.convert_to_tensor(x).shape, initial)
     return gpu_loop.while_loop(condition, body, initial, shapes)
