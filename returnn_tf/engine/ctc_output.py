@@ -57,8 +57,8 @@ class CtcOutput:
 def find_ctc(model: ModelRuntime, layer: str | None = None) -> CtcOutput | None:
     """The model's CTC output or, for a layer dict, the one that is `layer` but for copies and a softmax.
 
-    Of several, it is the one for the default target that has the most layers below it. For rf this takes a dry run of
-    `train_step`.
+    Of several, one for the labels of a data key wins, then one for the default target, then the one with the most
+    layers below it. For rf this takes a dry run of `train_step`.
     """
     try:
         graph = lowered(model.config, model.resolve(Mode(losses=False), untrained_outputs(model.config)))
@@ -71,7 +71,8 @@ def find_ctc(model: ModelRuntime, layer: str | None = None) -> CtcOutput | None:
         wanted = _origin(model.resolve(Mode(losses=False), [layer]).refs[layer].node)
         found = [(node, output) for node, output in found if _origin(node) == wanted]
     default = model.extern_data.default_target
-    ranked = sorted(found, key=lambda each: (each[1].target == default, len(_ancestors([each[0]]))))
+    depth = {node: len(_ancestors([node])) for node, _ in found}
+    ranked = sorted(found, key=lambda each: (each[1].is_searchable, each[1].target == default, depth[each[0]]))
     return ranked[-1][1] if ranked else None
 
 
@@ -102,7 +103,7 @@ def _trained_by(node: Node, graph: Graph, entries: Mapping[str, Any] | None) -> 
     changes = [each for each in labels if each.spec.name in ("combine", "eval") and _reads_data(each)]
     is_shifted = options["blank_index"] == 0 and len(changes) == 1 and _adds_one(changes[0])
     options["labels_skip_blank"] = is_shifted
-    return logits.node, CtcOutput(repr(logits), target, options, entries, is_shifted or not changes)
+    return logits.node, CtcOutput(repr(logits), target, options, entries, bool(keys) and (is_shifted or not changes))
 
 
 def _ancestors(nodes: Iterable[Node], *, by_sources: bool = False) -> list[Node]:
