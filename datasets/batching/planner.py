@@ -11,7 +11,7 @@ from returnn_tf.base.errors import UserError, suggest
 from returnn_tf.datasets.batching.chunking import Chunker
 from returnn_tf.datasets.batching.options import UNLIMITED, BatchOptions, round_size, value_for
 from returnn_tf.datasets.batching.pieces import Pieces
-from returnn_tf.datasets.batching.stats import EpochStats
+from returnn_tf.datasets.batching.stats import EpochStats, LengthStats
 from returnn_tf.datasets.batching.windows import Context
 from returnn_tf.datasets.core.ragged import offsets
 from returnn_tf.datasets.core.reader import Lengths
@@ -89,6 +89,7 @@ class BatchPlanner:
             self.stats.num_frames += num_frames
             if not self.joins_frames:
                 self.stats.num_padded_frames += int(batch.counts[key].max()) * len(batch) - num_frames
+                self.stats.lengths.setdefault(key, LengthStats()).add(batch.counts[key])
         return batch
 
     # A row for each sequence or chunk

@@ -5,7 +5,23 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
-__all__ = ["EpochStats"]
+import numpy as np
+
+__all__ = ["EpochStats", "LengthStats"]
+
+
+@dataclass
+class LengthStats:
+    """The frames of one data key in the rows of batches."""
+
+    num_rows: int = 0
+    total: int = 0
+    longest: int = 0
+
+    def add(self, lengths: np.ndarray) -> None:
+        self.num_rows += len(lengths)
+        self.total += int(lengths.sum())
+        self.longest = max(self.longest, int(lengths.max()))
 
 
 @dataclass
@@ -19,6 +35,7 @@ class EpochStats:
         num_frames: The frames of all data keys in use, without padding.
         num_padded_frames: The frames of padding.
         dropped: How many were dropped, by unit (such as "sequence") and reason.
+        lengths: How long this worker's sequences or chunks were, by data key.
 
     Example:
         >>> from returnn_tf.datasets import EpochStats
@@ -34,6 +51,7 @@ class EpochStats:
     num_frames: int = 0
     num_padded_frames: int = 0
     dropped: Counter[tuple[str, str]] = field(default_factory=Counter)
+    lengths: dict[str, LengthStats] = field(default_factory=dict, compare=False)
 
     def drop(self, count: int, unit: str, reason: str) -> None:
         """Note that `count` of a `unit`, such as "sequence", were left out for `reason`."""

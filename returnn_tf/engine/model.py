@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import tensorflow as tf
@@ -17,6 +17,7 @@ from returnn_tf.base import Config, UserError
 from returnn_tf.base.errors import EagerOnly
 from returnn_tf.base.log import log
 from returnn_tf.base.memory import collector_paused, release_freed_memory
+from returnn_tf.datasets.batching.stats import LengthStats
 from returnn_tf.engine.checkpoints.conversions import find_value
 from returnn_tf.engine.checkpoints.files import Checkpoint, checkpoint_to_load, newest_checkpoint
 from returnn_tf.engine.checkpoints.formats import BUNDLE, TORCH
@@ -447,6 +448,15 @@ class ModelRuntime:
         """Read now all that later traces may need of the checkpoint, whose files may be gone by then."""
         self._loader.hold_source()
         self.labels.recorded()
+        _ = self.trained_lengths
+
+    @functools.cached_property
+    def trained_lengths(self) -> dict[str, LengthStats]:
+        """How long the sequences of the checkpoint's epoch were, by data key, if it has a note of that."""
+        with suppress(UserError):  # Using a model does not need the file that has it.
+            notes = self.checkpoint.notes() if self.checkpoint else {}
+            return {key: LengthStats(**each) for key, each in notes.get("lengths", {}).items()}
+        return {}
 
 
 class _StatelessStore:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Generator, Mapping, Sequence
@@ -70,7 +69,7 @@ class BatchSharding:
     def stats(self) -> EpochStats:
         """Of all workers, once they are through."""
         own = self._feed.stats
-        counts = {field.name: getattr(own, field.name) for field in dataclasses.fields(own) if field.name != "dropped"}
+        counts = {name: value for name, value in vars(own).items() if name not in ("dropped", "lengths")}
         first_tags = self._first.tags if self._first else []
         if self._source.split == "batches":
             hint = "Workers that take turns need the same data in the same order. Is a seed set by the worker's rank?"
@@ -84,7 +83,7 @@ class BatchSharding:
         for their_counts, their_dropped in self._strategy.exchange([counts, list(own.dropped.items())]):
             totals.update(their_counts)
             dropped.update({(unit, reason): count for (unit, reason), count in their_dropped})
-        return EpochStats(**totals, dropped=dropped)
+        return EpochStats(**totals, dropped=dropped, lengths=own.lengths)
 
     def close(self) -> None:
         if self._copied:

@@ -57,7 +57,9 @@ def _average(arguments: argparse.Namespace) -> None:
         if not arguments.overwrite:
             output.require_absent()
         values = common_record(checkpoints) | _renamed(_means(checkpoints), last := checkpoints[-1], output)
-        output.save(values, last.step(), notes=_labels(last), epoch=last.stored_epoch(), replace=arguments.overwrite)
+        output.save(
+            values, last.step(), notes=_kept(last), epoch=last.stored_epoch(), replace=arguments.overwrite
+        )
     log.log(RESULT, "wrote %s, the mean of %s.", output.name, ", ".join(each.name for each in checkpoints))
 
 
@@ -72,9 +74,9 @@ def _renamed(values: dict[str, np.ndarray], source: Checkpoint, output: Checkpoi
     return values if source.ending == BUNDLE else {variable_name(name): value for name, value in values.items()}
 
 
-def _labels(checkpoint: Checkpoint) -> dict[str, object]:
-    """Of its notes, only the labels hold for an average too."""
-    return {key: value for key, value in checkpoint.notes().items() if key == "labels"}
+def _kept(checkpoint: Checkpoint) -> dict[str, object]:
+    """Of its notes, only the labels and the lengths of the sequences hold for an average too."""
+    return {key: value for key, value in checkpoint.notes().items() if key in ("labels", "lengths")}
 
 
 def _newest(prefix: str, count: int | None) -> list[str]:

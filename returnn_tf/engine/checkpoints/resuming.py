@@ -143,14 +143,15 @@ class Saver:
     def is_due(self) -> bool:
         return 0 < self._seconds <= time.monotonic() - self._saved_at
 
-    def save_epoch(self, epoch: int, train_step: TrainStep) -> None:
+    def save_epoch(self, epoch: int, train_step: TrainStep, train_runner: EpochRunner) -> None:
         if self.prefix:
             is_pretraining, ending = self._model.stage.is_pretraining, self._model.checkpoint_ending
             checkpoint = Checkpoint.of_epoch(self.prefix, epoch, pretraining=is_pretraining, ending=ending)
             if epoch:
                 self._control.history.note_checkpoint(epoch, checkpoint.prefix)
             if epoch or not self._is_loaded(checkpoint):  # A run may start from the initial model of an earlier one.
-                self._save(checkpoint, train_step)
+                lengths = {key: dataclasses.asdict(each) for key, each in train_runner.stats.lengths.items()}
+                self._save(checkpoint, train_step, lengths=lengths)
 
     def save_progress(self, epoch: int, train_step: TrainStep, train_runner: EpochRunner) -> None:
         """Save in the middle of `epoch`, unless there has been no step since the last save."""

@@ -120,7 +120,7 @@ class Training:
                 if last_done:
                     self._complete_history(last_done)
                 elif self._save_initial:
-                    self._saver.save_epoch(0, self._train_step)
+                    self._saver.save_epoch(0, self._train_step, self._train_runner)
             if not self._epochs:
                 log.log(RESULT, "nothing to train: epoch %d is done. Raise num_epochs to go on.", last_done)
             for epoch in self._epochs:
@@ -203,7 +203,7 @@ class Training:
         if saves_late:
             self._saver.save_progress(epoch, self._train_step, self._train_runner)
         elif is_saved:
-            self._saver.save_epoch(epoch, self._train_step)
+            self._saver.save_epoch(epoch, self._train_step, self._train_runner)
         scores = self._evaluate(self._eval_runners, epoch)
         self._refuse_divergence(epoch, scores, is_new=True)
         self._control.record(epoch, scores)
@@ -212,7 +212,7 @@ class Training:
         if saves_late:
             self._train_step.align()
             if is_saved:
-                self._saver.save_epoch(epoch, self._train_step)
+                self._saver.save_epoch(epoch, self._train_step, self._train_runner)
                 self._control.history.save()
         self._control.check_measure(epoch)
         if self._cleanup and self._strategy.is_chief:
