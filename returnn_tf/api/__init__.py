@@ -2,6 +2,7 @@
 
 from returnn_tf.api.loading import load, train
 from returnn_tf.api.model import Hypothesis, Model
+from returnn_tf.decoding.kneser_ney import estimate_ngram
 from returnn_tf.speech.transcript import Transcript, Word
 
-__all__ = ["Hypothesis", "Model", "Transcript", "Word", "load", "train"]
+__all__ = ["Hypothesis", "Model", "Transcript", "Word", "estimate_ngram", "load", "train"]

@@ -14,6 +14,7 @@ TOOLS = {
     "attention-weights": "write a decoder's attention weights",
     "dump-dataset": "show the sequences of a dataset",
     "hdf-dump": "write a dataset to an HDF file",
+    "ngram": "estimate an n-gram language model",
     "word-error-rate": "score the output of a search",
     "bliss-to-ogg-zip": "convert a Bliss corpus",
     "compile-tf-graph": "write a graph for RASR",
