@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import io
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -46,6 +47,7 @@ class HuggingFaceDataset(FormattedDataset):
         super().__init__(data_format, **options)
         self._source, self._map, self._renames, self._casts = dataset_opts, map_func, rename_columns, cast_columns
         self._tag_column = seq_tag_column
+        self._audio_features: dict[str, Any] = {}
         self._length_column, self._measured_column = sorting_seq_len_column, sorting_seq_len_column_data
         self.rate_choice = RateChoice(None, self._count_by_rate, lambda: bool(self._audio_key))
 
@@ -63,10 +65,22 @@ class HuggingFaceDataset(FormattedDataset):
         _require_columns(table, self._tag_column, self._length_column, self._measured_column)
         for column, feature in (self._casts or {}).items():
             table = table.cast_column(column, library.Features.from_dict({column: feature})[column])
+        table = self._without_decoding(table, library)
         for key in self._formats:
             feature = getattr(table.features[key], "feature", table.features[key])
             if isinstance(feature, library.ClassLabel):
                 self.labels.setdefault(key, list(feature.names))
+        return table
+
+    def _without_decoding(self, table: Any, library: Any) -> Any:
+        """The library needs PyTorch to decode audio. So it gives the files, and `_rows` decodes them."""
+        self._audio_features = {
+            column: feature
+            for column, feature in table.features.items()
+            if isinstance(feature, library.Audio) and feature.decode
+        }
+        for column in self._audio_features:
+            table = table.cast_column(column, library.Audio(decode=False))
         return table
 
     @lazy
@@ -93,8 +107,16 @@ class HuggingFaceDataset(FormattedDataset):
     def _rows(self, indices: np.ndarray, columns: list[str]) -> Iterator[tuple[Any, ...]]:
         table = self._table.select_columns(columns).with_format("numpy")
         for start in range(0, len(indices), _ROWS_PER_READ):
-            block = table[indices[start : start + _ROWS_PER_READ].tolist()]
-            yield from zip(*(block[column] for column in columns), strict=True)
+            rows = indices[start : start + _ROWS_PER_READ].tolist()
+            block = table[rows]
+            for offset, index in enumerate(rows):
+                yield tuple(self._cell(block[column][offset], column, index) for column in columns)
+
+    def _cell(self, value: Any, column: str, index: int) -> Any:
+        if column not in self._audio_features:
+            return value
+        with located(f"{self.locate(index)}, key {column!r}"):
+            return _decoded(value, self._audio_features[column])
 
     def _read(self, indices: np.ndarray) -> Iterator[dict[str, np.ndarray]]:
         for index, values in zip(indices, self._rows(indices, list(self._formats)), strict=True):
@@ -119,9 +141,26 @@ class HuggingFaceDataset(FormattedDataset):
         return count_by_rate(self._table.num_rows, rate_of)
 
 
+def _decoded(cell: Any, feature: Any) -> dict[str, Any]:
+    """A file's `bytes` or `path` as the library would decode it: at the column's rate, with the channels first."""
+    from returnn_tf.datasets.audio.decoding import decode  # needs the extra "audio"
+    from returnn_tf.datasets.audio.utterances import open_local
+
+    if not cell or not (cell["bytes"] or cell["path"]):
+        raise UserError("this row has no audio.")
+    if getattr(feature, "stream_index", None):
+        raise UserError("'stream_index' of an audio column is not implemented.")
+    channels = 1 if getattr(feature, "mono", False) else getattr(feature, "num_channels", None)
+    with io.BytesIO(cell["bytes"]) if cell["bytes"] else open_local(str(cell["path"])) as file:
+        samples, rate = decode(file, feature.sampling_rate, mono=channels == 1)
+    if channels not in (None, samples.size // len(samples)):
+        raise UserError(f"converting audio to the column's 'num_channels', {channels}, is not implemented.")
+    return {"array": samples.T, "sampling_rate": rate}
+
+
 def _sample_rate(cell: Any) -> int:
     """0 for a cell that holds no decoded audio."""
-    if type(cell).__name__ == "AudioDecoder" or (isinstance(cell, Mapping) and {"array", "sampling_rate"} <= {*cell}):
+    if isinstance(cell, Mapping) and {"array", "sampling_rate"} <= {*cell}:
         return int(cell["sampling_rate"])
     return 0
 
@@ -138,9 +177,7 @@ def _converted_audio(cell: Any, rate: int | None, *, mono: bool) -> Any:
 
 def _unwrapped(value: Any) -> Any:
     """The samples of an audio cell, or if it is not decoded, its bytes. Other values stay as they are."""
-    if isinstance(value, Mapping):
-        return value.get("array", value.get("bytes", value))
-    return value["array"] if type(value).__name__ == "AudioDecoder" else value
+    return value.get("array", value.get("bytes", value)) if isinstance(value, Mapping) else value
 
 
 def _require_columns(table: Any, *columns: str | None) -> None:

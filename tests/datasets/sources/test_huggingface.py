@@ -3,9 +3,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from audio_files import RAW, encoded, signal
 
 from returnn_tf.base import UserError
 from returnn_tf.datasets import init_dataset
+from returnn_tf.datasets.corpora import read_corpus
 from returnn_tf.datasets.sources import huggingface
 
 FORMAT = {
@@ -71,3 +73,44 @@ def test_our_own_folder_does_not_hide_the_library(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
     del sys.modules["datasets"]
     assert huggingface._import_library().IS_THE_LIBRARY
+
+
+SOUNDS = [signal(900, seed) for seed in range(3)]
+
+
+@pytest.fixture
+def speech(table, tmp_path):
+    """Files in the table and beside it, one of them in stereo."""
+    (tmp_path / "b.wav").write_bytes(encoded(SOUNDS[1]))
+    cells = [
+        {"bytes": encoded(SOUNDS[0], "FLAC"), "path": "a.flac"},
+        {"bytes": None, "path": str(tmp_path / "b.wav")},
+        {"bytes": encoded(np.stack([SOUNDS[2]] * 2, 1)), "path": None},
+    ]
+    rows = type(table).from_dict({"id": ["a", "b", "c"], "audio": cells, "sentence": ["a b", "b", "c"]})
+    return rows.cast_column("audio", huggingface._import_library().Audio())
+
+
+def test_an_audio_column_is_decoded_without_pytorch(speech):
+    options = {"data_format": {"audio": FORMAT["values"]}}
+    np.testing.assert_allclose([seq.features["audio"] for seq in start(speech, **options).sequences()], SOUNDS)
+    slow = start(speech, cast_columns={"audio": {"_type": "Audio", "sampling_rate": 4000}}, **options)
+    assert [len(seq.features["audio"]) for seq in slow.sequences()] == [450] * 3
+    assert not {"torch", "torchcodec"} & sys.modules.keys()
+
+
+def test_audio_tables_are_corpora(speech, tmp_path):
+    speech.save_to_disk(tmp_path / "saved", num_shards=2)
+    speech.to_parquet(tmp_path / "all.parquet", batch_size=2)
+    speech.select([0]).to_parquet(tmp_path / "dev-0.parquet")
+    speech.select([1, 2]).to_parquet(tmp_path / "dev-1.parquet")
+    for name in "saved", "all.parquet", "dev-*.parquet":
+        dataset = init_dataset({"class": "AudioFileDataset", "path": tmp_path / name, "audio": RAW})
+        dataset.init_seq_order(1, seq_list=["c", "a", "b"])
+        found = [seq.features for seq in dataset.sequences()]
+        assert [data["raw"] for data in found] == ["c", "a b", "b"]
+        np.testing.assert_allclose([data["data"][:, 0] for data in found], [SOUNDS[2], *SOUNDS[:2]])
+    (tmp_path / "cut.parquet").write_bytes((tmp_path / "all.parquet").read_bytes()[:-9])
+    for name, message in ("cut.parquet", "not a whole Parquet"), ("[ad]*.parquet", "'a' comes twice"):
+        with pytest.raises(UserError, match=message):
+            read_corpus(tmp_path / name)
