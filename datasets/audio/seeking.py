@@ -21,6 +21,7 @@ Seeker = Callable[[IO[bytes], float, float | None], Iterator[Audio]]
 
 # A lossy decoder needs some audio before its samples are those that it would give in a run from the start.
 _WARM_UP_SECONDS = 0.5
+_SHORTEST_SECONDS = 0.001  # that are sure to hold a sample
 _LOSSY = "VORBIS", "OPUS"
 
 
@@ -38,7 +39,7 @@ def cut(blocks: Iterable[Audio], position: float, start: float, end: float | Non
 
     One block beyond the end is asked for, so that a decoder gets to check the end of a file that ends there.
     """
-    has_samples = False
+    has_samples, is_tiny = False, end is not None and end - start < _SHORTEST_SECONDS
     for samples, rate in blocks:
         first = round(position * rate)
         low, high = round(start * rate) - first, len(samples) if end is None else round(end * rate) - first
@@ -49,7 +50,7 @@ def cut(blocks: Iterable[Audio], position: float, start: float, end: float | Non
             yield Audio(part, rate)
         position = (first + len(samples)) / rate
     else:
-        if start >= position or (end or 0) > position + MAX_OVERSHOOT_SECONDS:
+        if (start >= position and not is_tiny) or (end or 0) > position + MAX_OVERSHOOT_SECONDS:
             raise outside_of_recording(start, end, position)
     if not has_samples:
         raise UserError("the segment is shorter than a sample.")
