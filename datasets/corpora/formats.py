@@ -18,7 +18,7 @@ from returnn_tf.datasets.corpora.nemo import read_nemo_manifest
 from returnn_tf.datasets.corpora.plain import has_audio_extension, read_folder, read_list, tab_fields
 from returnn_tf.datasets.corpora.utterance import Utterance
 
-__all__ = ["corpus_format", "is_corpus", "read_corpus"]
+__all__ = ["corpus_format", "is_corpus", "lists_transcripts", "read_corpus"]
 
 _HEAD_BYTES = 2**16
 _JSON_START = re.compile(r'(\[\s*)?\{\s*"')
@@ -31,6 +31,13 @@ _SUPERVISIONS = "supervisions.jsonl.gz", "supervisions.jsonl"
 def is_corpus(path: PathLike) -> bool:
     """Whether `path` is a folder or a file that lists utterances, and not audio or plain text."""
     return corpus_format(path) is not None
+
+
+def lists_transcripts(path: PathLike) -> bool:
+    """Whether `path` is a corpus, and not text whose first line happens to end like the name of an audio file."""
+    if (format := corpus_format(path)) != "list":
+        return format is not None
+    return "\t" in _head(path).partition("\n")[0]
 
 
 def read_corpus(path: PathLike, *, needs_text: bool = False, needs_audio: bool = True) -> list[Utterance]:
@@ -79,8 +86,7 @@ def corpus_format(path: PathLike) -> str | None:
         return None
     if os.path.basename(path) == "wav.scp":
         return "kaldi"
-    head = decode(read_head(path, _HEAD_BYTES)[0], "", errors="replace").lstrip(SPACES)
-    if _JSON_START.match(head):
+    if _JSON_START.match(head := _head(path)):
         return "nemo" if _NEMO_KEY.search(head) else "lhotse" if _LHOTSE_KEY.search(head) else None
     if _BLISS_START.match(head):
         return "bliss"
@@ -89,6 +95,10 @@ def corpus_format(path: PathLike) -> str | None:
     if is_common_voice_header(first_line):
         return "common_voice"
     return "list" if has_audio_extension(tab_fields(first_line)[0]) else None
+
+
+def _head(path: PathLike) -> str:
+    return decode(read_head(path, _HEAD_BYTES)[0], "", errors="replace").lstrip(SPACES)
 
 
 def _format_of_folder(path: str) -> str:

@@ -122,10 +122,16 @@ class Vocabulary:
 
     @staticmethod
     def create_vocab_from_labels(labels: Sequence[str], **opts: Any) -> Vocabulary:
-        """A vocabulary of characters for fewer than 1000 labels of one character each, and else one of words."""
+        """A vocabulary of words, or of characters if the labels show that.
+
+        They do if they are fewer than 1000 of one character each, or if one is the space and only the likes of "<unk>"
+        are longer.
+        """
         if list(labels[:257]) == _BYTES:
             return Utf8ByteTargets(**opts)
-        is_characters = len(labels) < 1000 and all(len(label) == 1 for label in labels)
+        longer = [label for label in labels if len(label) != 1]
+        has_only_special = all(label.startswith("<") and label.endswith(">") for label in longer)
+        is_characters = has_only_special if " " in labels else len(labels) < 1000 and not longer
         opts.setdefault("unknown_label", None)
         return (CharacterTargets if is_characters else Vocabulary)(labels=labels, **opts)
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 __all__ = ["SCRIPTS", "TOOLS", "run_tool"]
 
 TOOLS = {
+    "vocab": "train a vocabulary of subwords, characters or words",
     "inspect-checkpoint": "list or print what a checkpoint holds",
     "average-checkpoints": "average the parameters of checkpoints",
     "plot-scores": "plot the scores of runs",
