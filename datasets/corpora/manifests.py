@@ -24,6 +24,7 @@ __all__ = [
     "check_span",
     "json_entries",
     "numbered_lines",
+    "parse_json_line",
     "refuse_duplicates",
     "repeated_id",
 ]
@@ -52,14 +53,17 @@ def json_entries(path: str) -> Iterator[tuple[int, dict[str, Any]]]:
         if not index and line.lstrip().startswith("["):
             yield from ((0, _as_object(entry, path, 0)) for entry in read_json(path))
             return
-        try:
-            entry = json.loads(line)
-        except RecursionError:
-            raise at_line(UserError("the data is nested too deeply."), path, number) from None
-        except ValueError as error:
-            cause = f"this is not JSON: {getattr(error, 'msg', error)}."
-            raise at_line(UserError(cause, "Each line holds one whole object."), path, number) from None
-        yield number, _as_object(entry, path, number)
+        yield number, parse_json_line(line, path, number)
+
+
+def parse_json_line(line: str, path: str, number: int) -> dict[str, Any]:
+    try:
+        return _as_object(json.loads(line), path, number)
+    except RecursionError:
+        raise at_line(UserError("the data is nested too deeply."), path, number) from None
+    except ValueError as error:
+        cause = f"this is not JSON: {getattr(error, 'msg', error)}."
+        raise at_line(UserError(cause, "Each line holds one whole object."), path, number) from None
 
 
 def _as_object(entry: object, path: str, line: int) -> dict[str, Any]:

@@ -9,13 +9,13 @@ from typing import Any
 from returnn_tf.base.errors import UserError
 from returnn_tf.base.files import PathLike, read_text
 
-__all__ = ["parse_json_object", "read_json", "read_json_object"]
+__all__ = ["parse_json", "parse_json_object", "read_json", "read_json_object"]
 
 _STRING_OR_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*")|//[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
 
 
 def read_json(path: PathLike) -> Any:
-    return _parse(read_text(path), f"file {str(path)!r}")
+    return parse_json(read_text(path), f"file {str(path)!r}")
 
 
 def read_json_object(path: PathLike) -> dict[str, Any]:
@@ -23,12 +23,12 @@ def read_json_object(path: PathLike) -> dict[str, Any]:
 
 
 def parse_json_object(text: str, where: str) -> dict[str, Any]:
-    if not isinstance(items := _parse(text, where), dict):
+    if not isinstance(items := parse_json(text, where), dict):
         raise UserError(f"expected a JSON object, found {items!r:.60}.", where=where)
     return items
 
 
-def _parse(text: str, where: str) -> Any:
+def parse_json(text: str, where: str) -> Any:
     plain = text
     if "//" in text or "/*" in text:
         # A comment leaves its line ends behind, so that errors name the right line.

@@ -9,6 +9,7 @@ __all__ = ["SCRIPTS", "TOOLS", "run_tool"]
 
 TOOLS = {
     "vocab": "train a vocabulary of subwords, characters or words",
+    "score": "give error rates and BLEU, with a report",
     "inspect-checkpoint": "list or print what a checkpoint holds",
     "average-checkpoints": "average the parameters of checkpoints",
     "plot-scores": "plot the scores of runs",

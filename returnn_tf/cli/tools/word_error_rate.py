@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,15 +11,15 @@ from returnn_tf.base import Config
 from returnn_tf.base.errors import UserError, located, unknown
 from returnn_tf.base.log import RESULT, STEP, log
 from returnn_tf.base.outputs import claimed, write_text
-from returnn_tf.base.text import decode, split_words
+from returnn_tf.base.text import decode
 from returnn_tf.cli.loading import import_tensorflow_quietly, load_config
 from returnn_tf.cli.tools.common import add_overwrite_flag, position, run, stop_after
 from returnn_tf.datasets import Dataset
 from returnn_tf.datasets.core.from_config import config_dataset
 from returnn_tf.datasets.files.lists import examples, read_tag_dict
 from returnn_tf.datasets.hdf.dumping import chosen_sequences
-from returnn_tf.datasets.text.text_dict import is_n_best
-from returnn_tf.datasets.vocabulary.joining import SPACE_MARK, join_bpe, join_sentence_pieces, spell_piece
+from returnn_tf.scoring.files import best_texts
+from returnn_tf.scoring.words import as_words
 
 __all__ = ["main"]
 
@@ -64,8 +63,8 @@ def _error_rate(arguments: argparse.Namespace) -> float:
                 raise UserError(message)
             log.warning("%s", message)
     tags = [tag for tag, _ in references]
-    found = _as_words([hypotheses[tag] for tag in tags], "hypotheses")
-    expected = _as_words([text for _, text in references], "references")
+    found = as_words([hypotheses[tag] for tag in tags], "hypotheses")
+    expected = as_words([text for _, text in references], "references")
     if not (num_words := sum(map(len, expected))):
         raise UserError("the references hold no words.")
     parts = (slice(start, start + _PAIRS_PER_CALL) for start in range(0, len(tags), _PAIRS_PER_CALL))
@@ -73,22 +72,6 @@ def _error_rate(arguments: argparse.Namespace) -> float:
     log.log(RESULT, "%d errors in %d words of %d sequences.", num_errors, num_words, len(references))
     log.log(RESULT, "Final WER: %.2f%%", percent := 100 * num_errors / num_words)
     return percent
-
-
-def _as_words(texts: list[str], name: str) -> list[list[str]]:
-    """The words of each text, without an end label. The texts together tell which kind of subwords they have."""
-    if 2 * sum(SPACE_MARK in text for text in texts) >= max(sum(map(bool, texts)), 1):
-        log.info("The %s are SentencePiece's pieces, which are joined into words.", name)
-        texts = [join_sentence_pieces(map(spell_piece, split_words(text))) for text in texts]
-    elif any(word.endswith("@@") and word != "@@" for text in texts if "@@" in text for word in split_words(text)):
-        log.info("The %s have pieces that end in @@, which are joined into words.", name)
-        texts = [join_bpe(" ".join(_words(text))) for text in texts]
-    return list(map(_words, texts))
-
-
-def _words(text: str) -> list[str]:
-    words = list(map(sys.intern, split_words(text)))
-    return words[:-1] if words[-1:] == ["</s>"] else words
 
 
 def _count_errors(tags: list[str], hypotheses: list[list[str]], references: list[list[str]]) -> int:
@@ -102,12 +85,7 @@ def _count_errors(tags: list[str], hypotheses: list[list[str]], references: list
 
 
 def _read_texts(path: str) -> dict[str, str]:
-    texts = read_tag_dict(path)
-    for tag, item in texts.items():
-        if not isinstance(item, str) and not is_n_best(item):
-            message = f"expected a text or a list of (score, text), found {item!r:.60}."
-            raise UserError(message, where=f"file {path!r}, sequence {tag!r}")
-    return {tag: item if isinstance(item, str) else item[0][1] for tag, item in texts.items()}
+    return best_texts(read_tag_dict(path), path)
 
 
 def _references(arguments: argparse.Namespace) -> list[tuple[str, str]]:
