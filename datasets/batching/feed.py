@@ -21,7 +21,7 @@ from returnn_tf.datasets.batching.prefetching import prefetched
 from returnn_tf.datasets.batching.stats import EpochStats
 from returnn_tf.datasets.batching.windows import Context, PaddingReader
 from returnn_tf.datasets.core.dataset import Dataset
-from returnn_tf.datasets.core.reader import EpochReader
+from returnn_tf.datasets.core.reader import EpochReader, SequentialReader
 from returnn_tf.tensor import Template, feed_spec, lengths_key
 
 __all__ = ["Batch", "Feed"]
@@ -62,7 +62,9 @@ class Feed:
         data = {key: template for key, template in templates.items() if key not in _SEQUENCE_KEYS}
         with located(self._where):
             _check_keys(dataset, data)
-            self._reader = dataset.epoch_reader(list(data))
+            # A sequence may wait in its bucket for long, and only this reader can let go of later ones meanwhile.
+            self._bucket_reader = options.buckets and SequentialReader(dataset, list(data))
+            self._reader = self._bucket_reader or dataset.epoch_reader(list(data))
             if context := _context_in_use(dataset, data):
                 self._reader = PaddingReader(self._reader, context)
             self._collators = [_collator(self._reader, key, template) for key, template in data.items()]
@@ -71,9 +73,16 @@ class Feed:
                 options = dataclasses.replace(options, whole_sequences=True)
             timed_keys = [collator.key for collator in self._collators if collator.is_timed]
             self._planner = BatchPlanner(
-                options, keys=list(data), timed_keys=timed_keys, locate=self._reader.locate, context=context
+                options,
+                keys=list(data),
+                timed_keys=timed_keys,
+                locate=self._reader.locate,
+                context=context,
+                epoch=self._epoch or 1,
+                fraction_done=self._reader.fraction_done,
             )
         self._is_used = False
+        self._fraction_done = 0.0
 
     @property
     def stats(self) -> EpochStats:
@@ -120,10 +129,15 @@ class Feed:
         places = np.random.default_rng([self._epoch, first]).permutation(len(buffer)) if len(buffer) > 1 else [0]
         loaded, fractions = {}, []
         for pieces, number in zip(buffer, (first + int(place) for place in places), strict=True):
-            self._reader.release(int(pieces.seqs[0]))
+            if not self._bucket_reader:
+                self._reader.release(int(pieces.seqs[0]))
             if self._is_wanted(number) or self._is_summed(number):
                 loaded[number] = self._load(pieces)
-            fractions.append(self._reader.fraction_done(int(pieces.seqs[-1])))
+            if (fraction := self._reader.fraction_done(int(pieces.seqs[-1]))) is not None:
+                fraction = self._fraction_done = max(fraction, self._fraction_done)
+            fractions.append(fraction)
+        if self._bucket_reader and self._planner.buckets:
+            self._bucket_reader.keep_only(self._planner.buckets.still_needed())
         return [(n, dataclasses.replace(loaded[n], fraction_done=fractions[n - first])) for n in sorted(loaded)]
 
     def _load(self, pieces: Pieces) -> Batch:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
 from returnn_tf.base.errors import UserError, suggest
 from returnn_tf.datasets.batching.chunking import Chunker
+from returnn_tf.datasets.batching.grouping import BucketFilling, split_by_limits
 from returnn_tf.datasets.batching.options import UNLIMITED, BatchOptions, round_size, value_for
 from returnn_tf.datasets.batching.pieces import Pieces
 from returnn_tf.datasets.batching.stats import EpochStats, LengthStats
@@ -26,6 +28,7 @@ class BatchPlanner:
 
     `keys` are the data keys in use, and `timed_keys` those of them that can be cut along axis 0. `locate` names the
     sequence at a position for an error message. With `context`, pieces reach beyond their chunk or sequence.
+    `fraction_done` is the share of the `epoch` that ends with the sequence at a position, if that is known.
     """
 
     def __init__(
@@ -36,10 +39,15 @@ class BatchPlanner:
         timed_keys: Collection[str],
         locate: Callable[[int], str] = "sequence {}".format,
         context: Context | None = None,
+        epoch: int = 1,
+        fraction_done: Callable[[int], float | None] = lambda seq: None,
     ) -> None:
         self.stats = EpochStats()
+        self.buckets = options.buckets and BucketFilling(options.buckets, epoch)
+        self._epoch, self._fraction_done = epoch, fraction_done
         # What belongs to a sequence as a whole has no place in a row of joined frames.
-        self.joins_frames = not (options.whole_sequences or context) and 0 < len(keys) == len(timed_keys)
+        needs_rows = options.whole_sequences or context or options.buckets or not options.has_fixed_rectangles
+        self.joins_frames = not needs_rows and 0 < len(keys) == len(timed_keys)
         self._options = options
         self._keys = keys
         self._timed_keys = timed_keys
@@ -53,29 +61,44 @@ class BatchPlanner:
 
     def plan(self, blocks: Iterable[Lengths]) -> Iterator[Pieces]:
         """The batches, lazily. Each piece is a row, unless `joins_frames`: then a batch's pieces are one row."""
-        split = self._split_frames if self.joins_frames else self._split_rows
-        unfinished = None
-        for lengths in blocks:
-            if unfinished is None:
-                self._check_option_keys(lengths.keys())
-            seqs = Pieces.whole(self.stats.num_seqs, lengths)
-            self.stats.num_seqs += len(seqs)
-            pieces = self._joinable(seqs) if self.joins_frames else self._rows(seqs)
-            # Only the next block can tell whether the last batch is full.
-            *finished, unfinished = split(pieces if unfinished is None else unfinished + pieces)
-            yield from map(self._counted, finished)
-        if unfinished:
-            yield self._counted(unfinished)
+        group = self.buckets.batches if self.buckets else self._in_order
+        yield from map(self._counted, group(self._pieces(blocks)))
         if self.stats.num_seqs and not self.stats.num_batches:
             raise UserError(f"nothing is left of it: {self.stats}.", "Check 'max_seq_length' and 'min_seq_length'.")
 
-    def _check_option_keys(self, known: Collection[str]) -> None:
+    def _pieces(self, blocks: Iterable[Lengths]) -> Iterator[Pieces]:
+        for lengths in blocks:
+            seqs = Pieces.whole(self.stats.num_seqs, lengths)
+            if len(seqs) and not self.stats.num_seqs:
+                self._check_option_keys(self._options.at(**self._progress(0)), lengths.keys())
+            self.stats.num_seqs += len(seqs)
+            yield self._joinable(seqs) if self.joins_frames else self._rows(seqs)
+
+    def _in_order(self, blocks: Iterable[Pieces]) -> Iterator[Pieces]:
+        split = self._split_frames if self.joins_frames else self._split_rows
+        unfinished = None
+        for pieces in blocks:
+            # Only the next block can tell whether the last batch is full.
+            *finished, unfinished = split(pieces if unfinished is None else unfinished + pieces)
+            yield from finished
+        if unfinished:
+            yield unfinished
+
+    def _progress(self, seq: int) -> dict[str, Any]:
+        """The arguments of a limit that is a function."""
+        fraction = self._fraction_done(seq)
+        continuous = None if fraction is None else self._epoch - 1 + fraction
+        return {"epoch": self._epoch, "seq_idx": seq, "epoch_continuous": continuous}
+
+    def _check_option_keys(self, options: BatchOptions, known: Collection[str]) -> None:
         # Not an error, because one config serves datasets with and without targets.
-        for option, value in self._options.per_key_options():
-            for key in value.keys() - known if isinstance(value, Mapping) else ():
+        names = {*known, *(options.packed_batch_cost or ())}
+        for option, value in options.per_key_options():
+            for key in value.keys() - names if isinstance(value, Mapping) else ():
                 _log.warning("%r names the data key %r, which the dataset lacks. %s", option, key, suggest(key, known))
         limited = self._keys if self.joins_frames or self._chunker else known
-        if min([self._options.max_rows, *map(self._batch_size, limited)]) == UNLIMITED:
+        sizes = [value_for(options.batch_size, key, UNLIMITED) for key in limited]
+        if min([options.max_rows, *sizes]) == UNLIMITED and not (options.packed_batch_size or options.buckets):
             raise UserError("nothing limits the size of a batch.", f"Set 'batch_size' for one of {sorted(limited)}.")
 
     def _batch_size(self, key: str) -> int:
@@ -103,6 +126,8 @@ class BatchPlanner:
             pieces = self._drop(pieces, pieces.counts[key] > longest, unit, f"with {key!r} over max_seq_length")
             shortest = value_for(self._options.min_seq_length, key, 0)
             pieces = self._drop(pieces, pieces.counts[key] < shortest, unit, f"with {key!r} under min_seq_length")
+        if self.buckets:
+            pieces = self._drop(pieces, self.buckets.is_too_long(pieces), unit, "too long for the largest bucket")
         return pieces
 
     def _drop(self, pieces: Pieces, is_dropped: np.ndarray, unit: str, reason: str) -> Pieces:
@@ -110,6 +135,9 @@ class BatchPlanner:
         return pieces[~is_dropped] if is_dropped.any() else pieces
 
     def _split_rows(self, pieces: Pieces) -> Iterator[Pieces]:
+        if not self._options.has_fixed_rectangles:
+            yield from split_by_limits(pieces, self._options, self._progress)
+            return
         # A piece's capacity is the most rows that a batch with it can have. Keys that are not in use count too.
         capacity = np.full(len(pieces), min(self._options.max_rows, len(pieces)))
         for key, counts in pieces.counts.items():

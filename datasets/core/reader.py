@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
@@ -121,3 +121,7 @@ class SequentialReader:
         for old in range(self._first_kept, seq):
             del self._loaded[old]
         self._first_kept = seq
+
+    def keep_only(self, is_needed: Callable[[int], bool]) -> None:
+        """In place of `release`, for a caller that takes the sequences out of order."""
+        self._loaded = {seq: loaded for seq, loaded in self._loaded.items() if is_needed(seq)}

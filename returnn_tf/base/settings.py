@@ -301,6 +301,13 @@ class Settings:
     online_shuffle_batches = _key.any("int or dict", "Shuffle each run of this many (`buffer_size`) training batches")
     batch_size_train = _key.any("int or dict", "The batch size for training. By default `batch_size`")
     batch_size_dev = _key.any("int or dict", "The batch size for scoring and forwarding. By default `batch_size`")
+    packed_batch_size = _key.any("int or dict", "The most frames in a batch, without its padding")
+    packed_batch_size_train = _key.any("int or dict", "Replaces `packed_batch_size` in training")
+    packed_batch_size_dev = _key.any("int or dict", "Replaces it in scoring and forwarding")
+    packed_batch_cost = _key.any("dict", "Functions of a sequence's lengths, whose sums `packed_batch_size` limits")
+    packed_batch_cost_train = _key.any("dict", "Replaces `packed_batch_cost` in training")
+    packed_batch_cost_dev = _key.any("dict", "Replaces it in scoring and forwarding")
+    torch_batching = _key.any("dict", "Length buckets, or limits, in place of all other keys for batches")
     sort_dataset = _key.bool(True, "A `forward_callback` gets the longest sequences first, which saves padding")
     num_allowed_consec_invalid_gradient_steps = _key.int(
         None, "Skip an update whose gradient is not finite, up to this many in a row"
@@ -417,7 +424,7 @@ KEYS: dict[str, Key[Any]] = {name: key for name, key in vars(Settings).items() i
 _REFUSED_BY_TASKS = {
     ("train", "eval", "forward", "search", "summary"): "init_new_network_callback",
     ("train", "eval", "forward", "search"): """dataset_pipeline distributed_tf tf_distributed
-        use_dummy_datasets dry_run max_pad_size packed_batch_size chunking_variance shuffle_frames_of_nseqs
+        use_dummy_datasets dry_run max_pad_size chunking_variance shuffle_frames_of_nseqs
         enforce_min_len1""",
     ("train", "eval", "search"): "train_in_eval",
     ("train", "eval"): "eval_use_train_flag chunk_eval",
@@ -447,8 +454,7 @@ IGNORED_KEYS = _IGNORED.split()
 """RETURNN's keys that only concern debugging or resources. They get a warning."""
 
 _REFUSED_WITH = {
-    "torch": """torch_batching packed_batch_size_train packed_batch_size_dev packed_batch_cost
-        packed_batch_cost_train packed_batch_cost_dev grad_clip gradient_clip_norm gradient_clip_avg_norm
+    "torch": """grad_clip gradient_clip_norm gradient_clip_avg_norm
         global_norm_tag gradient_clip_global_norm_tag grad_norm_to_clip_to_zero gradient_nan_inf_filter
         maximize_grad_norm""",
     "tensorflow": "max_total_num_seqs online_shuffle_batches",
@@ -458,8 +464,8 @@ REFUSED_WITH_BACKEND = {backend: keys.split() for backend, keys in _REFUSED_WITH
 
 _OF_TORCH = [name for name, key in KEYS.items() if '"torch"' in key.topic]
 UNREAD_WITH_BACKEND = {
-    NET_DICT: [*_OF_TORCH, "eval_batch_size", "grad_clip", "torch_batching"],
-    "tensorflow": [*_OF_TORCH, "use_last_best_model", "load_ignore_missing_vars", "grad_clip", "torch_batching"],
+    NET_DICT: [*_OF_TORCH, "eval_batch_size", "grad_clip"],
+    "tensorflow": [*_OF_TORCH, "use_last_best_model", "load_ignore_missing_vars", "grad_clip"],
     "torch": ["use_last_best_model", "load_ignore_missing_vars", "eval_batch_size", "optimizer_epsilon", "momentum"],
 }
 """Keys that RETURNN reads only with other values of `backend`. They get a warning."""

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 from returnn_tf.base import Config, Settings, UserError
-from returnn_tf.base.errors import located
+from returnn_tf.base.errors import located, unknown
 from returnn_tf.base.log import log
+from returnn_tf.base.registry import check_options, keyword_options
 from returnn_tf.datasets import BatchOptions, Dataset
 from returnn_tf.datasets.batching.checksum import EpochChecksum
+from returnn_tf.datasets.batching.options import UNLIMITED, Buckets
 from returnn_tf.datasets.core.from_config import STANDARD_NAMES, config_dataset
 from returnn_tf.engine.strategy import ONE_DEVICE, Strategy
 
@@ -18,6 +21,7 @@ __all__ = ["Source", "eval_sources", "inference_source", "sample_dataset", "sort
 
 _SEED_STRIDE = 16127  # upstream's
 _LENGTH_LIMITS, _CHUNKING = ["max_seq_length", "min_seq_length"], ["chunking", "min_chunk_size"]
+_TORCH_PIPELINE = "returnn.torch.data.pipeline."
 _DEV_LIMITS = {"dev": ["max_seq_length"]}
 
 
@@ -82,6 +86,9 @@ def inference_source(config: Config, key: str, batch_size: Any = None) -> Source
     dataset.use_whole_corpus()
     dataset.chunking = None
     options = _batch_options(config)
+    if options.buckets:  # What is longer than all buckets must not be left out here.
+        buckets = dataclasses.replace(options.buckets, buckets=[*options.buckets.buckets, (UNLIMITED, 1)])
+        options = dataclasses.replace(options, buckets=None if batch_size else buckets)
     return Source(name, dataset, dataclasses.replace(options, batch_size=batch_size or options.batch_size))
 
 
@@ -132,7 +139,31 @@ def _batch_options(config: Config, *more_keys: str, is_training: bool = False) -
             # RETURNN's PyTorch engine applies the limits before it cuts, and has another rule for the last chunk.
             for key in filter(options.get, [*_LENGTH_LIMITS, "min_chunk_size"]):
                 raise UserError(f"with backend = 'torch', 'chunking' together with {key!r} is not supported.")
+        if config.settings.backend == "torch":
+            return BatchOptions(**options | _torch_batching(config.settings, is_training))
         return BatchOptions(batch_size=_batch_size(config.settings, is_training), **options)
+
+
+def _torch_batching(settings: Settings, is_training: bool) -> dict[str, Any]:
+    """The `BatchOptions` for `torch_batching`, or else for the limits, of which training may have its own."""
+    limits, suffix = ["batch_size", "packed_batch_size", "packed_batch_cost"], "_train" if is_training else "_dev"
+    if not (given := settings.torch_batching):
+        return {key: settings[key + suffix if key + suffix in settings else key] for key in limits}
+    with located("config key 'torch_batching'"):
+        if isinstance(given, functools.partial) and str(given.func).startswith(_TORCH_PIPELINE):
+            given = {"class": str(given.func).removeprefix(_TORCH_PIPELINE), **given.keywords}
+        if not isinstance(given, Mapping):
+            hint = 'Give a dict with the "class" "BucketOrderingIterDataPipe" or "BatchingIterDataPipe".'
+            raise UserError(f"{given!r:.80} works on PyTorch's data pipes, which cannot run here.", hint)
+        options = {key: value for key, value in given.items() if key not in ("class", "monotonic_data_keys")}
+        if given.get("class") == "BucketOrderingIterDataPipe":
+            check_options(options, keyword_options(Buckets))
+            return {"buckets": Buckets(**options)}
+        if given.get("class") != "BatchingIterDataPipe":
+            raise unknown("class", str(given.get("class")), ["BucketOrderingIterDataPipe", "BatchingIterDataPipe"])
+        for key in options.keys() - {*limits, "max_seqs"}:
+            raise unknown("option", key, [*limits, "max_seqs"])
+        return {"batch_size": 1, "max_seqs": None} | options
 
 
 def _shuffle_buffer(settings: Settings) -> int:
@@ -145,9 +176,6 @@ def _shuffle_buffer(settings: Settings) -> int:
 
 
 def _batch_size(settings: Settings, is_training: bool) -> Any:
-    if settings.backend == "torch":
-        own = "batch_size_train" if is_training else "batch_size_dev"
-        return settings[own if own in settings else "batch_size"]
     if settings.backend == "tensorflow":
         return (not is_training and settings.eval_batch_size) or settings.given(Settings.batch_size) or 10000
     return settings.batch_size

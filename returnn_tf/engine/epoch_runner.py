@@ -83,9 +83,8 @@ class EpochRunner:
     @property
     def layout(self) -> str:
         """A position holds only for the same layout."""
-        rounded = ", rounded" if self._options.round_num_seqs else ""
         replicas = f"{self._strategy.num_workers} x {len(self._strategy.devices)}"
-        return f"{replicas} by {self.source.split}, {self._options}{rounded}"
+        return f"{replicas} by {self.source.split}, {self._options.description()}"
 
     def begin_at(self, position: Position) -> None:
         """Let the next run go on from here."""
