@@ -105,6 +105,8 @@ class _Name(type):
             raise AttributeError(key)
         if path in _DECORATORS:
             return _unchanged
+        if path in _FOR_PARAMETER_GROUPS:
+            return _FOR_PARAMETER_GROUPS[path]
         return _NoGradients if path in ("torch.no_grad", "torch.inference_mode") else stand_in(path)
 
     def __call__(cls, *arguments: Any, **options: Any) -> NoReturn:
@@ -128,7 +130,20 @@ def stand_in(path: str) -> Any:
 
 
 def _unchanged(function: Callable[..., Any] | None = None, **options: Any) -> Any:
-    return function or _unchanged
+    return _unchanged if function is None else function
+
+
+def _blacklisted_classes(mods: Any) -> tuple[type, ...]:
+    from returnn_tf.engine.optim.weight_decay import module_classes
+
+    return module_classes(mods or ())
+
+
+_FOR_PARAMETER_GROUPS = {
+    "returnn.torch.frontend.bridge.wrapped_pt_module_to_rf_module": _unchanged,
+    "returnn.torch.updater.wrap_user_blacklist_wd_modules": _blacklisted_classes,
+}
+"""What a `param_groups_custom` calls. Here its `model` is the rf module itself."""
 
 
 class _NoGradients(ContextDecorator):

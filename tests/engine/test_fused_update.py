@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from returnn_tf import native_ops
 from returnn_tf.base import Config
-from returnn_tf.engine.optim.torch_optimizers import Target, torch_optimizer_from_config
+from returnn_tf.engine.optim.torch_optimizers import Target, torch_optimizer
 from returnn_tf.engine.optim.updater import Updater
 from returnn_tf.tensor import RunContext
 
@@ -71,7 +71,7 @@ def test_tensorflows_rules(settings):
     ],
 )
 def test_pytorchs_rules(options):
-    optimizer, _ = torch_optimizer_from_config(Config({"backend": "torch", "optimizer": options}))
+    optimizer = torch_optimizer(options, 1.0)
 
     def train(params, steps):
         slots = {name: {kind: tf.Variable(tf.zeros(SHAPES[name])) for kind in optimizer.slots} for name in params}

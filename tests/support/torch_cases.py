@@ -108,6 +108,31 @@ def epoch_start(*, epoch, model, dataset_name, **_):
         model.gain.assign(model.gain * 0.5)
 load_model_post_hooks = [lambda *, model, **_: model.gain.assign(model.gain + 1.0)]
 """,
+    "groups": """
+from returnn.torch.frontend.bridge import wrapped_pt_module_to_rf_module
+from returnn.torch.updater import wrap_user_blacklist_wd_modules
+def _groups(*, model, optimizer_opts, **_):
+    spared, factor = wrap_user_blacklist_wd_modules(["rf.LayerNorm"]), optimizer_opts.pop("factor")
+    norms = [each for _, each in model.named_modules() if isinstance(wrapped_pt_module_to_rf_module(each), spared)]
+    return [
+        {"params": [model.output.weight]},
+        {"params": [model.table], "learning_rate_multiplier": factor, "betas": (0.5, 0.9)},
+        {"params": [each for module in norms for each in module.parameters()], "weight_decay": 0.0},
+    ]
+optimizer = {"class": "adamw", "weight_decay": 0.3, "param_groups_custom": _groups, "factor": 0.25}
+""",
+    "limits": """
+optimizer, packed_batch_size = {"class": "sgd"}, {"data": 13, "area": 60}
+packed_batch_cost = {"area": lambda lengths: lengths["data"] ** 2}
+def batch_size(*, epoch_continuous, **_):
+    return int(8 + 9 * epoch_continuous)
+def max_seqs(*, epoch, seq_idx, **_):
+    return epoch + 1 + (seq_idx > 5)
+""",
+    "buckets": """
+optimizer = {"class": "sgd"}
+torch_batching = {"class": "BucketOrderingIterDataPipe", "buckets": [(7, 2), (2, 3), (4, 4)], "length_key": "data"}
+""",
     "tensorflow": _SCHEDULE
     + """
 backend, mode, eval_batch_size, gradient_clip_global_norm = "tensorflow", "scored", 9, 1.0

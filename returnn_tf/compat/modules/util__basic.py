@@ -34,6 +34,7 @@ __all__ = [
     "BackendEngine",
     "BehaviorVersion",
     "DictRefKeys",
+    "FrozenDict",
     "NotSpecified",
     "NumbersDict",
     "OptionalNotImplementedError",
@@ -72,6 +73,16 @@ class NotSpecified:
 
 class OptionalNotImplementedError(NotImplementedError):
     """For a method that a class may leave out."""
+
+
+class FrozenDict(dict[Any, Any]):
+    """A dict that can be the key of another."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        raise TypeError("a FrozenDict cannot be changed.")
 
 
 class DictRefKeys(MutableMapping[Any, Any]):

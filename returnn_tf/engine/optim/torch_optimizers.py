@@ -11,13 +11,12 @@ from typing import Any, ClassVar, NamedTuple
 import tensorflow as tf
 
 from returnn_tf import native_ops
-from returnn_tf.base import Config, UserError
-from returnn_tf.base.errors import located
+from returnn_tf.base import UserError
 from returnn_tf.base.registry import Registry, check_options, keyword_options
 from returnn_tf.engine.optim.weight_decay import DECAY_OPTIONS
 from returnn_tf.native_ops import UpdateRule
 
-__all__ = ["Target", "TorchOptimizer", "torch_optimizer_from_config"]
+__all__ = ["Target", "TorchOptimizer", "torch_optimizer", "torch_optimizer_class"]
 
 _KERNEL_OPTIONS = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
 """These choose among PyTorch's kernels, and change no result."""
@@ -366,32 +365,26 @@ _CLASSES = Registry[type[TorchOptimizer]]("optimizer class", {each.__name__: eac
 _CLASSES.refuse(["Adafactor", "ASGD", "LBFGS", "Muon", "Rprop", "SparseAdam"], f"there are {', '.join(_CLASSES)}")
 
 
-def torch_optimizer_from_config(config: Config) -> tuple[TorchOptimizer, dict[str, Any]]:
-    """The config's `optimizer`, and all its options as they were given."""
-    with located("config key 'optimizer'"):
-        given = config.settings.optimizer
-        given = dict(given) if isinstance(given, Mapping) else {"class": given}
-        if given.get("class") is None:
-            raise UserError("backend = 'torch' needs a dict with a 'class' here.", 'Try {"class": "adamw"}.')
-        if given.keys() & {"lr", "learning_rate"}:
-            raise UserError("the learning rate does not belong here.", "Set the config key `learning_rate`.")
-        if given.get("param_groups_custom"):
-            hint = "For weight decay, use 'weight_decay_modules_blacklist' or 'weight_decay_custom_include_check'."
-            raise UserError("'param_groups_custom' is not supported: it works on PyTorch's modules.", hint)
-        kind = _CLASSES[_class_name(given["class"])]
-        unread = {"class", "param_groups_custom", "use_triton", *_KERNEL_OPTIONS, *DECAY_OPTIONS}
-        options = {"eps" if key == "epsilon" else key: value for key, value in given.items() if key not in unread}
-        # Lion's option of this name means something else than Adam's.
-        divisor = [config.settings.learning_rate] if kind is Lion and options.pop("decoupled_weight_decay", 0) else []
-        check_options(options, accepted := keyword_options(kind))
-        return kind(*divisor, **{key: _checked(key, x, accepted[key].default) for key, x in options.items()}), given
+def torch_optimizer(given: Mapping[str, Any], learning_rate: float) -> TorchOptimizer:
+    """The rule that a dict as in the config key `optimizer` describes."""
+    kind = torch_optimizer_class(given.get("class"))
+    if given.keys() & {"lr", "learning_rate"}:
+        raise UserError("the learning rate does not belong here.", "Set the config key `learning_rate`.")
+    unread = {"class", "use_triton", *_KERNEL_OPTIONS, *DECAY_OPTIONS}
+    options = {"eps" if key == "epsilon" else key: value for key, value in given.items() if key not in unread}
+    # Lion's option of this name means something else than Adam's.
+    divisor = [learning_rate] if kind is Lion and options.pop("decoupled_weight_decay", 0) else []
+    check_options(options, accepted := keyword_options(kind))
+    return kind(*divisor, **{key: _checked(key, x, accepted[key].default) for key, x in options.items()})
 
 
-def _class_name(given: Any) -> str:
+def torch_optimizer_class(given: Any) -> type[TorchOptimizer]:
+    if given is None:
+        raise UserError("backend = 'torch' needs a dict with a 'class' here.", 'Try {"class": "adamw"}.')
     path = f"{given.__module__}.{given.__name__}" if isinstance(given, type) else given
     if not isinstance(path, str) or ("." in path and not path.startswith(("torch.optim.", "returnn.torch.optim."))):
         raise UserError(f"{path!r:.80} is PyTorch code, which cannot run here.", f"Choose from: {', '.join(_CLASSES)}.")
-    return path.rpartition(".")[2]
+    return _CLASSES[path.rpartition(".")[2]]
 
 
 def _checked(key: str, value: Any, default: Any) -> Any:

@@ -18,8 +18,8 @@ from returnn_tf.engine.checkpoints.formats import OPTIMIZER_PT, Damaged, torch_f
 from returnn_tf.engine.checkpoints.torch_archive import Archive
 from returnn_tf.engine.checkpoints.torch_pickle import TensorView
 from returnn_tf.engine.module_layout import ModuleParameter, module_parameters
-from returnn_tf.engine.optim.torch_optimizers import torch_optimizer_from_config
-from returnn_tf.engine.optim.weight_decay import decayed_parameters
+from returnn_tf.engine.optim.parameter_groups import ParameterGroup, parameter_groups
+from returnn_tf.engine.optim.torch_optimizers import SGD
 from returnn_tf.network import VariableStore
 from returnn_tf.network.initializers import parse_initializer
 
@@ -34,20 +34,18 @@ class _Misfit(Exception):
 
 
 class TorchState:
-    """`optimizers` has each parameter's rule, by the name of its variable. `counts` has how often each was updated."""
+    """`groups` has each parameter's rule, by the name of its variable. `counts` has how often each was updated."""
 
     def __init__(self, config: Config, module: rf.Module, store: VariableStore) -> None:
-        self.optimizer, options = torch_optimizer_from_config(config)
         self._store = store
-        parameters = [each for each in module_parameters(module) if not each.parameter.auxiliary]
-        self._groups = [(self.optimizer, parameters)]
-        if options.get("weight_decay"):  # AdamW's default decay, in contrast, holds for all parameters.
-            parameters = sorted(parameters, key=lambda each: each.paths[0])
-            decayed = decayed_parameters(parameters, options)
-            spared = [each for each in parameters if each not in decayed]
-            self._groups = [(self.optimizer, decayed), (dataclasses.replace(self.optimizer, weight_decay=0.0), spared)]
-        self.parameters = {each.variable: each for _, group in self._groups for each in group}
-        self.optimizers = {each.variable: optimizer for optimizer, group in self._groups for each in group}
+        self._groups = parameter_groups(config, module)
+        self.optimizer = self._groups[0].optimizer
+        grouped = {each.variable for group in self._groups for each in group.parameters}
+        # These are not updated, but their gradients count in the norm that is clipped.
+        rest = [x for x in module_parameters(module) if not (x.variable in grouped or x.parameter.auxiliary)]
+        groups = [*self._groups, ParameterGroup(SGD(), rest, rate_factor=0.0)]
+        self.parameters = {each.variable: each for group in groups for each in group.parameters}
+        self.groups = {each.variable: group for group in groups for each in group.parameters}
         self.positions = {name: position for position, name in enumerate(self.parameters)}
         self.counts = tf.Variable(tf.zeros([len(self.parameters)], tf.float64), trainable=False)
 
@@ -56,7 +54,7 @@ class TorchState:
         shape = self.parameters[name].shape
         return {
             kind: self._store.get(f"{kind}/{name}", shape, parse_initializer(value), False)
-            for kind, value in self.optimizer.slots.items()
+            for kind, value in self.groups[name].optimizer.slots.items()
         }
 
     def to_save(self, rate: float, extras: Mapping[str, tf.Variable]) -> dict[str, Any]:
@@ -64,11 +62,12 @@ class TorchState:
         state = {}
         for name, count in zip(self.parameters, self.counts.numpy(), strict=True):
             if self.parameters[name].parameter.is_trained and (slots := self.slots(name)):
-                scalars = self.optimizer.scalar_state(round(count))
+                scalars = self.groups[name].optimizer.scalar_state(round(count))
                 state[self.positions[name]] = {key: np.array(x, "float32") for key, x in scalars.items()} | slots
         groups = [
-            optimizer.group_options() | {"lr": rate, "params": [self.positions[each.variable] for each in group]}
-            for optimizer, group in self._groups
+            optimizer.group_options()
+            | {"lr": rate * factor, "params": [self.positions[each.variable] for each in members]}
+            for optimizer, members, factor in self._groups
         ]
         return {
             "optimizer": {"state": state, "param_groups": groups},
@@ -127,7 +126,8 @@ class TorchState:
             raise _Misfit("its 'param_names' are no names")
         positions, found = {path: position for position, path in enumerate(paths)}, {}
         for name, each in self.parameters.items():
-            if each.parameter.is_trained and (entry := _dict(state.get(_position(each, positions)))):
+            has_state = each.parameter.is_trained and self.groups[name].optimizer.slots
+            if has_state and (entry := _dict(state.get(_position(each, positions)))):
                 found[name] = entry
         if self.optimizer.slots and not found:
             raise _Misfit("it has no state for any parameter")

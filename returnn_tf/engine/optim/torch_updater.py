@@ -44,6 +44,7 @@ class _Group(NamedTuple):
     """
 
     optimizer: TorchOptimizer
+    rate_factor: float
     num_updates: float
     branch: str
 
@@ -161,8 +162,8 @@ class TorchUpdater(BaseUpdater):
             counts = self._state.counts.numpy()
         groups = defaultdict(list)
         for name in names:
-            count = counts[self._state.positions[name]]
-            groups[_Group(self._state.optimizers[name], count, self._branches[name])].append(name)
+            rule, count = self._state.groups[name], counts[self._state.positions[name]]
+            groups[_Group(rule.optimizer, rule.rate_factor, count, self._branches[name])].append(name)
         return dict(groups)
 
     def _slot(self, name: str, shape: Sequence[int] = ()) -> tf.Variable:
@@ -198,7 +199,7 @@ class TorchUpdater(BaseUpdater):
 
         def update_groups() -> None:
             for group, names in self._groups.items():
-                update = functools.partial(self._update_group, group.optimizer, names, gradients, scale)
+                update = functools.partial(self._update_group, group, names, gradients, scale)
                 _run_if(has_run.get(group), update)
 
         _run_if(is_usable, update_groups)
@@ -226,7 +227,7 @@ class TorchUpdater(BaseUpdater):
 
     def _update_group(
         self,
-        optimizer: TorchOptimizer,
+        group: _Group,
         names: Sequence[str],
         gradients: Mapping[str, tf.Tensor],
         scale: tf.Tensor | None,
@@ -234,7 +235,8 @@ class TorchUpdater(BaseUpdater):
         state, members = self._state, set(names)
         counts = state.counts.assign_add(tf.constant([name in members for name in state.positions], tf.float64))
         targets = [Target(self._params[name], gradients[name], state.slots(name)) for name in names]
-        optimizer.apply(targets, self._rate.read_value(), counts[state.positions[names[0]]], scale)
+        rate = self._rate.read_value() * group.rate_factor
+        group.optimizer.apply(targets, rate, counts[state.positions[names[0]]], scale)
 
 
 def _run_if(condition: tf.Tensor | None, function: Callable[[], None]) -> None:

@@ -11,7 +11,7 @@ from returnn_tf.base.blame import user_code
 from returnn_tf.base.errors import located, unknown
 from returnn_tf.engine.module_layout import ModuleParameter
 
-__all__ = ["DECAY_OPTIONS", "decayed_parameters"]
+__all__ = ["DECAY_OPTIONS", "decayed_parameters", "module_classes"]
 
 DECAY_OPTIONS = _BLACKLIST, _CHECK = "weight_decay_modules_blacklist", "weight_decay_custom_include_check"
 
@@ -19,7 +19,7 @@ DECAY_OPTIONS = _BLACKLIST, _CHECK = "weight_decay_modules_blacklist", "weight_d
 def decayed_parameters(parameters: Sequence[ModuleParameter], options: Mapping[str, Any]) -> list[ModuleParameter]:
     """All but those whose name ends in "bias", and the blacklisted modules' own. The custom check overrules that."""
     with located(f"config key 'optimizer', {_BLACKLIST!r}"):
-        blacklist = _module_classes(options.get(_BLACKLIST) or ())
+        blacklist = module_classes(options.get(_BLACKLIST) or ())
 
     def is_decayed(each: ModuleParameter) -> bool:
         if check := options.get(_CHECK):
@@ -37,7 +37,7 @@ def decayed_parameters(parameters: Sequence[ModuleParameter], options: Mapping[s
     return list(filter(is_decayed, parameters))
 
 
-def _module_classes(given: Any) -> tuple[type, ...]:
+def module_classes(given: Any) -> tuple[type, ...]:
     """PyTorch's own classes match nothing in an rf model, and are left out."""
     if not isinstance(given, list | tuple):
         raise UserError(f"expected a list of module classes or of their names, got {given!r:.60}.")
