@@ -118,6 +118,16 @@ def forward_step(*, model, extern_data, **_):
 COUNTING = """
 optimizer, learning_rate, num_epochs, max_seqs = {"class": "sgd"}, 1.0, 1, 1
 calls, draws = [0], np.random.RandomState(5)
+def counter(n=0):
+    def count():
+        nonlocal n
+        n += 1
+        return n
+    return count
+class Tally:
+    def __init__(self):
+        self.n = 0
+count, tally = counter(), Tally()
 def get_model(**_):
     model = rf.Module()
     model.weight, model.count = rf.Parameter([], initial=0.0), 0
@@ -133,6 +143,8 @@ def train_step(*, model, extern_data, **_):
     [
         ("model.count += 1; model.weight.mark_as_loss('w', scale=model.count)", sum(range(1, 13))),
         ("calls[0] += 1; model.weight.mark_as_loss('w', scale=calls[0] + 0 * float(model.weight))", sum(range(1, 13))),
+        ("model.weight.mark_as_loss('w', scale=count())", sum(range(1, 13))),
+        ("tally.n += 1; model.weight.mark_as_loss('w', scale=tally.n)", sum(range(1, 13))),
         ("model.weight.mark_as_loss('w', scale=draws.rand())", np.random.RandomState(5).rand(12).sum()),
         ("model.weight.mark_as_loss('w', scale=(rf.get_run_ctx().step + 1) / 2)", sum(range(1, 13)) / 2),
     ],
@@ -207,12 +219,16 @@ class forward_callback(ForwardCallbackIface):
     def init(self, *, model):
         if config.has("factor"):
             model.scale = config.float("factor", 0)
+        if config.has("doubled"):
+            for parameter in model.output.parameters():
+                parameter.assign(2 * parameter)
     def process_seq(self, *, seq_tag, outputs):
-        np.save(f"times{config.int('factor', 1)}", outputs["output"].raw_tensor)
+        np.save(f"times{config.int('factor', 1) * config.int('doubled', 1)}", outputs["output"].raw_tensor)
 """
-    for more in ([], ["++factor", "3"]):
+    for more in ([], ["++factor", "3"], ["++doubled", "2"]):
         assert main([configured("adam", callback), "++load", FIRST_EPOCH, *more]) == 0
     np.testing.assert_allclose(np.load("times3.npy"), 3 * np.load("times1.npy"), rtol=1e-5)
+    np.testing.assert_allclose(np.load("times2.npy"), 2 * np.load("times1.npy"), rtol=1e-5)
 
 
 def test_bfloat16_as_the_default_dtype_is_mixed_precision():
@@ -298,12 +314,14 @@ def test_averaging_converting_and_inspecting(capsys):
         ({"optimizer": {"class": "adam", "beta1": 0.9}}, "unknown option 'beta1'"),
         ({"optimizer": {"class": "adam", "betas": (0.9, 1)}}, "two numbers from 0 to below 1"),
         ({"optimizer": {"class": "my.Muon"}}, "'my.Muon' is PyTorch code"),
-        ({"optimizer": {"class": "adamw", "param_groups_custom": print}}, "'param_groups_custom' is not supported"),
+        ({"optimizer": {"class": "adamw", "param_groups_custom": lambda **_: []}}, "it must return a list of dicts"),
         (
             {"optimizer": {"class": "sgd", "weight_decay": 1, "weight_decay_modules_blacklist": ["rf.Embeding"]}},
             "rf.Embedding",
         ),
-        ({"grad_clip": 1.0, "torch_batching": print}, "'torch_batching', 'grad_clip'"),
+        ({"grad_clip": 1.0}, "'grad_clip'"),
+        ({"torch_batching": print}, "works on PyTorch's data pipes"),
+        ({"torch_batching": {"class": "BucketOrderingIterDataPipe", "buckets": [(9, 2)]}}, "'length_key' is missing"),
         ({"default_float_dtype": "float16"}, "config key 'default_float_dtype'"),
         ({"online_shuffle_batches": {"size": 3}}, "config key 'online_shuffle_batches'"),
         ({"torch_amp": "int8"}, "config key 'torch_amp'"),

@@ -83,6 +83,7 @@ class CallbackForwarding:
             self._callback.init(model=module)
             after = _attributes(module)
             if after.keys() != before.keys() or any(value is not before[key] for key, value in after.items()):
+                self._model.take_parameters_back()
                 self._runner.use_step(self._prepare())  # The trace is that of the model as it was.
             self._runner.run(self._model.loaded_epoch, "forward", self._process)
             self._callback.finish()
@@ -101,8 +102,9 @@ class CallbackForwarding:
 
 
 def _attributes(model: rf.Module | None) -> dict[tuple[str, str], Any]:
-    modules = () if model is None else model.named_modules()
-    return {(path, name): value for path, module in modules for name, value in vars(module).items()}
+    """Those of all modules and parameters. A parameter that is read or assigned to has its array among them."""
+    owners = [] if model is None else [*model.named_modules(), *model.named_parameters()]
+    return {(path, name): value for path, owner in owners for name, value in vars(owner).items()}
 
 
 def _output_layers(model: ModelRuntime, search: bool) -> list[str]:
