@@ -10,7 +10,7 @@ from returnn_tf.base.text import split_words
 from returnn_tf.datasets.files.lists import numbered_items, read_items, read_seq_list
 from returnn_tf.datasets.rasr.payloads import Alignment
 
-__all__ = ["AllophoneLabeling"]
+__all__ = ["AllophoneLabeling", "split_state"]
 
 _ALLOPHONE_BITS = 26
 
@@ -51,7 +51,7 @@ class AllophoneLabeling:
         return np.array([self._class_of(state) for state in states], np.int64)[positions]
 
     def _state(self, state_id: int) -> str:
-        hmm_state, index = divmod(state_id, 2**_ALLOPHONE_BITS)
+        index, hmm_state = split_state(state_id)
         if index >= len(self.allophones):
             message = f"it uses allophone {index}, but {self._allophone_file!r} lists {len(self.allophones)}."
             raise UserError(message, "Take the allophone file with which the alignment was made.")
@@ -62,6 +62,12 @@ class AllophoneLabeling:
         if name not in self._classes:
             raise UserError(f"{self._class_file!r} has no class for {name!r}.")
         return self._classes[name]
+
+
+def split_state(state_id: int) -> tuple[int, int]:
+    """The number of the allophone, and that of its HMM state."""
+    hmm_state, allophone = divmod(state_id, 2**_ALLOPHONE_BITS)
+    return allophone, hmm_state
 
 
 def _tied_state(path: PathLike, number: int, line: str) -> tuple[str, int]:

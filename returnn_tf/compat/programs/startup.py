@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -30,6 +31,7 @@ __all__ = [
     "init_log",
     "init_thread_join_hack",
     "log",
+    "main",
     "print_task_properties",
     "returnn_greeting",
 ]
@@ -41,6 +43,14 @@ engine: Engine | None = None
 train_data: Dataset | None = None
 dev_data: Dataset | None = None
 eval_data: Dataset | None = None
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Do what the command does. `argv` starts with the name of the program. A failure ends the process."""
+    from returnn_tf import cli
+
+    if status := cli.main((argv or sys.argv)[1:]):
+        sys.exit(status)
 
 
 def init(
