@@ -119,6 +119,12 @@ def global_train_step(ctx: LayerContext) -> Tensor:
     return Tensor(ctx.run.step)
 
 
+@layer("sum_over_replicas")
+def sum_over_replicas(ctx: LayerContext, x: Tensor) -> Tensor:
+    """The sum of `x` over all devices that have a batch in this step. It needs fixed sizes, and no loop around it."""
+    return x.with_raw(ctx.run.sum_over_replicas(x.raw))
+
+
 def find_axis(sources: Sequence[Tensor], axis: ops.AxisSpec) -> Dim:
     """The dim that `axis` names in the one source. A Dim needs none, and "sparse_dim" is that of its labels."""
     if axis is batch_dim and all(batch_dim not in x.dims for x in sources):

@@ -16,6 +16,7 @@ ALIASES = {
     "returnn.__main__": "returnn_tf.compat.programs.startup",
     "returnn.tensor.marked_dim": "returnn_tf.tensor.marked_dim",
     "returnn.rnn": "returnn_tf.compat.programs.startup",
+    "returnn.sprint.interface": "returnn_tf.compat.programs.rasr_forwarding",
     "returnn.engine.base": "returnn_tf.compat.programs.engine",
     "returnn.tf.engine": "returnn_tf.compat.programs.engine",
     "returnn.tf.layers.base": "returnn_tf.compat.modules.tf__layers__basic",
@@ -35,7 +36,9 @@ OLD_NAMES = {
     "MetaDataset": "returnn.datasets.meta",
     "NumpyDumpDataset": "returnn.datasets.numpy_dump",
     "Pretrain": "returnn.pretrain",
+    "SprintCache": "returnn.sprint.cache",
     "SprintDataset": "returnn.datasets.sprint",
+    "SprintInterface": "returnn.sprint.interface",
     "TFCompat": "returnn.tf.compat",
     "TFEngine": "returnn.tf.engine",
     "TFHorovod": "returnn.tf.horovod",
@@ -49,6 +52,6 @@ OLD_NAMES = {
 }
 """From before 2020, when RETURNN was a folder of flat modules. They also work behind "returnn."."""
 
-NOT_OFFERED = """EngineBatch SprintCache SprintInterface TFKenLM TFNetworkRecLayer
+NOT_OFFERED = """EngineBatch TFKenLM TFNetworkRecLayer
     TFNetworkSegModLayer TFNetworkSigProcLayer TFSprint TFUpdater"""
 """Old modules that we lack. Importing one says so, and never finds a copy of RETURNN on `sys.path`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import importlib
 from collections.abc import Callable
 from typing import Any
@@ -10,9 +11,12 @@ from typing import Any
 import numpy as np
 
 import returnn_tf.frontend as rf
-from returnn_tf.compat import parameter_files
+from returnn_tf.compat import packed_tensors, parameter_files
+from returnn_tf.compat.packed_tensors import *  # noqa: F403
 from returnn_tf.compat.parameter_files import *  # noqa: F403
 from returnn_tf.frontend import *  # noqa: F403
+from returnn_tf.frontend.eager.values import Value
+from returnn_tf.frontend.lowering.places import Entry
 from returnn_tf.frontend.module import HookHandle
 from returnn_tf.frontend.modules.attention import _broadcasts_dropout
 from returnn_tf.frontend.modules.conformer import ConformerPositionwiseFeedForward, _batch_norm_masking
@@ -35,8 +39,8 @@ __all__ = [
     "_rel_pos_enc_shift",
     "batch_norm_distributed_default",
     "conv_norm_use_mask_default",
+    "get_raw_tensor_type",
     "is_backend_raw_tensor_dim_tag_independent",
-    "is_packed",
     "is_static_traceable",
     "make_ff",
     "make_norm",
@@ -44,8 +48,12 @@ __all__ = [
     "select_backend_returnn_layers_tf",
     "select_backend_tf",
     "select_backend_torch",
+    "set_static_traceable",
+    "set_static_traceable_ctx",
+    "static_traceable_generation",
 ]
 __all__ += rf.__all__
+__all__ += packed_tensors.__all__
 __all__ += parameter_files.__all__
 
 # For type hints.
@@ -76,9 +84,22 @@ def is_static_traceable() -> bool:
     return False
 
 
-def is_packed(x: rf.Tensor) -> bool:
-    """Whether `x` is stored without its padding. None is: our kernels skip the padding instead."""
-    return False
+def set_static_traceable(flag: bool) -> None:
+    """Asks for code that a CUDA graph can record. It changes no distribution, and so here nothing."""
+
+
+def set_static_traceable_ctx(flag: bool = True) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext()
+
+
+def static_traceable_generation() -> int:
+    """How often `is_static_traceable` has become true."""
+    return 0
+
+
+def get_raw_tensor_type() -> type:
+    """The class of a `raw_tensor` in the present back end."""
+    return {"numpy": np.ndarray, "tensorflow": Value}.get(rf.get_selected_backend(), Entry)
 
 
 def is_backend_raw_tensor_dim_tag_independent() -> bool:

@@ -157,6 +157,7 @@ def _trace(
             config, graph, stores[device], train=train, step=number, batch_number=batch_number, target=target
         ) as run:
             run.replica, run.num_replicas = strategy.replica(device), strategy.num_workers * len(stores)
+            run.sum_over_replicas = functools.partial(strategy.sum_over_replicas, device)
             fetched = fetch(run, build_on(graph, batch))
             return batch_means(run) if config.settings.backend == "tensorflow" else loss_sums(run.losses), fetched
 
@@ -296,8 +297,13 @@ class ModelRuntime:
 
     def take_parameters_back(self) -> None:
         """After `show_parameters`: go on with what code has assigned to the parameters of `module`."""
-        assert isinstance(self._loader, ModuleLoader)
-        self._loader.take_from_module([store.variables for store in self.stores])
+        stores = [store.variables for store in self.stores]
+        if isinstance(self._loader, ModuleLoader):
+            self._loader.take_from_module(stores)
+        elif self.module and self.checkpoint:
+            for path, parameter in self.module.named_parameters():
+                for variable in (store[variable_name(path)] for store in stores if variable_name(path) in store):
+                    variable.assign(parameter.array())
 
     def go_back_to(self, checkpoint: Checkpoint) -> None:
         """Take the parameters and the step of an earlier checkpoint of the same network."""

@@ -80,6 +80,10 @@ class Strategy:
         """Call `function` for each device, with its position in `devices`."""
         return [function(0)]
 
+    def sum_over_replicas(self, device: int, x: tf.Tensor) -> tf.Tensor:
+        """The sum of `x` over the replicas that have a batch. Gradients flow back to all of them."""
+        return x
+
     def objective(self, run: RunContext) -> tf.Tensor:
         """This replica's share of the objective of all replicas."""
         return run.objective()

@@ -39,6 +39,7 @@ from returnn_tf.tensor import Dim, batch_dim
 # The modules are written with all of the above.
 from returnn_tf.frontend.cache import *
 from returnn_tf.frontend.debug import *
+from returnn_tf.frontend.functions.dependencies import *
 from returnn_tf.frontend.modules import *
 from returnn_tf.frontend.pretrained import *
 
@@ -134,6 +135,7 @@ __all__ = [  # noqa: RUF022
     "set_default_device", "set_default_device_ctx", "set_default_float_dtype", "set_default_float_dtype_ctx",
     "use_config", "use_mask_default",
     # Debugging
-    "PyTracer", "check_py_traces_rf_to_pt_equal", "compare_traces",
+    "PyTracer", "check_py_traces_rf_to_pt_equal", "compare_traces", "get_tensor_consumers", "get_tensor_dependencies",
+    "walk_tensor_consumers",
 ]
 # fmt: on

@@ -139,11 +139,19 @@ def needs_eager(
     return error
 
 
-def require_one_replica(what: str) -> None:
+def has_other_replicas() -> bool:
+    """Whether other devices run the present step too, each on a batch of its own."""
+    return not is_on_numpy() and current_run().num_replicas > 1
+
+
+def sum_over_replicas(x: Tensor) -> Tensor:
     """For the option `distributed`. With one device, the sum over all devices is its own."""
-    if not is_on_numpy() and (count := current_run().num_replicas) > 1:
-        hint = "Leave it out, so that each device takes its own batch."
-        raise UserError(f"{what} does not implement 'distributed' for {count} devices.", hint)
+    if not has_other_replicas():
+        return x
+    if current().place() is not None or None in x.batch_shape:
+        hint = "Devices may take different ways there, and their batches differ in size."
+        raise UserError(f"{x} cannot be summed over devices in a loop or branch, nor with a dynamic dim.", hint)
+    return primitive("sum_over_replicas", x)
 
 
 def is_differentiable(dtype: str) -> bool:

@@ -152,4 +152,9 @@ class State(dict[str, Any]):
 
     def flatten_tensors(self) -> list[Tensor]:
         """All tensors in the state, at any depth."""
-        return [leaf for leaf in tree.flatten(self) if isinstance(leaf, Tensor)]
+        return self.cls_flatten_tensors(self)
+
+    @staticmethod
+    def cls_flatten_tensors(obj: Any) -> list[Tensor]:
+        """All tensors in the nest `obj`."""
+        return [leaf for leaf in tree.flatten(obj) if isinstance(leaf, Tensor)]

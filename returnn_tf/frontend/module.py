@@ -48,15 +48,22 @@ class Module:
         return (child for _, child in self.named_children())
 
     def named_modules(
-        self, *, recurse: bool = True, include_self: bool = True, prefix: str = ""
+        self, *, recurse: bool = True, include_self: bool = True, memo: set[Module] | None = None, prefix: str = ""
     ) -> Iterator[tuple[str, Module]]:
-        """Each module once, level by level, with its path ("encoder.layers.0"). Without `recurse`, only one level."""
-        found, seen = [(prefix.rstrip("."), self)], {id(self)}
+        """Each module once, level by level, with its path ("encoder.layers.0"). Without `recurse`, only one level.
+
+        The modules in `memo` are passed over, and those that are found are added to it.
+        """
+        found, seen = [(prefix.rstrip("."), self)], {id(self), *map(id, memo or ())}
+        if memo is not None and self in memo:
+            return iter(())
         for path, module in found if recurse else found[:]:
             for name, child in module.named_children():
                 if id(child) not in seen:
                     seen.add(id(child))
                     found.append((f"{path}.{name}".lstrip("."), child))
+        if memo is not None:
+            memo.update(module for _, module in found)
         return iter(found if include_self else found[1:])
 
     def modules(self, *, recurse: bool = True, include_self: bool = True) -> Iterator[Module]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from returnn_tf.frontend.backend import current, primitive
 from returnn_tf.frontend.eager.values import HostArray, Value
 from returnn_tf.network.extern_data import parse_template
 from returnn_tf.tensor import Dim, Template
+from returnn_tf.tensor.axis_positions import AxisPositions
 from returnn_tf.tensor.ops import find_dim, find_dims
 
 __all__ = ["Tensor"]
@@ -63,7 +65,7 @@ def as_array(values: Any, dtype: str | None = None) -> np.ndarray:
     return np.array(values.array, dtype)
 
 
-class Tensor:
+class Tensor(AxisPositions):
     """Values whose axes are named by dims. Operators work value by value, and broadcast by dim, not by position.
 
     Args:
@@ -174,44 +176,9 @@ class Tensor:
         self.marked_feature_dim = dim and self.find_dim(dim)
 
     @property
-    def feature_dim_or_sparse_dim(self) -> Any:
-        """The dim of the classes for labels, or else the feature dim."""
-        return self.sparse_dim or self.feature_dim
-
-    @property
-    def dim(self) -> int | None:
-        """The number of features or classes."""
-        return self.feature_dim_or_sparse_dim and self.feature_dim_or_sparse_dim.size
-
-    @property
     def vocab(self) -> Any:
         """The vocabulary of the classes or features, if they have one."""
         return self.feature_dim_or_sparse_dim and self.feature_dim_or_sparse_dim.vocab
-
-    @property
-    def sparse(self) -> bool:
-        """Whether the values are labels."""
-        return self.sparse_dim is not None
-
-    @property
-    def dims_set(self) -> set[Dim]:
-        """The dims as a set, for comparisons in which the order does not count."""
-        return set(self.dims)
-
-    @property
-    def dim_tags(self) -> tuple[Dim, ...]:
-        """Another name for `dims`."""
-        return self.dims
-
-    @property
-    def batch_ndim(self) -> int:
-        """The number of axes."""
-        return len(self.dims)
-
-    @property
-    def batch_shape(self) -> tuple[int | None, ...]:
-        """The size of each axis, with None for the dynamic ones."""
-        return tuple(dim.size for dim in self.dims)
 
     @property
     def template(self) -> Template:
@@ -238,25 +205,12 @@ class Tensor:
         """The positions of `axes`: dims, positions, or descriptions such as "T" and "static"."""
         return [self.dims.index(dim) for dim in find_dims(self.template, axes)]
 
-    def _axis_of(self, dim: Dim | None) -> int | None:
-        return None if dim is None else self.dims.index(dim)
-
     @property
-    def batch_dim_axis(self) -> int | None:
-        """The position of the batch dim, if it has one."""
-        return self._axis_of(next((dim for dim in self.dims if dim.is_batch), None))
+    def time_dim(self) -> Dim | None:
+        """The first dynamic dim other than the batch, if it has one."""
+        return self.template.time_dim
 
-    @property
-    def time_dim_axis(self) -> int | None:
-        """The position of the first dynamic dim other than the batch, if it has one."""
-        return self._axis_of(self.template.time_dim)
-
-    @property
-    def feature_dim_axis(self) -> int | None:
-        """The position of `feature_dim`, if it has one."""
-        return self._axis_of(self.feature_dim)
-
-    @feature_dim_axis.setter
+    @AxisPositions.feature_dim_axis.setter  # type: ignore[attr-defined]
     def feature_dim_axis(self, axis: int | None) -> None:
         self.feature_dim = None if axis is None else self.dims[axis]
 
@@ -273,22 +227,6 @@ class Tensor:
         """Drop its values, which leaves a template."""
         self._raw = None
 
-    def have_batch_axis(self) -> bool:
-        """Whether it has a batch dim."""
-        return self.batch_dim_axis is not None
-
-    def have_time_axis(self) -> bool:
-        """Whether it has a dynamic dim other than the batch."""
-        return self.time_dim_axis is not None
-
-    def have_feature_axis(self) -> bool:
-        """Whether it has a `feature_dim`."""
-        return self.feature_dim is not None
-
-    def get_dim_tag(self, axis: int) -> Dim:
-        """The dim at the position `axis`."""
-        return self.dims[axis]
-
     def get_dim(self, axis: int) -> Any:
         """The size of the axis at the position `axis`, padding included, as `Dim.get_dim_value` gives it."""
         return self.dims[axis].get_dim_value()
@@ -296,6 +234,21 @@ class Tensor:
     def get_sequence_lengths(self) -> Any:
         """The lengths along the time dim, as a `raw_tensor`."""
         return self.get_time_dim_tag().get_size_tensor().raw_tensor
+
+    def get_dynamic_size(self, axis: int) -> Any:
+        """The lengths along the position `axis`, as a `raw_tensor`."""
+        return self.dims[axis].get_size_tensor().raw_tensor
+
+    @property
+    def size_placeholder(self) -> dict[int | None, Any]:
+        """`get_dynamic_size` of each dynamic axis, by its position in `shape`."""
+        axes = self.get_dynamic_axes()
+        return {self.get_batch_axis_excluding_batch(axis): self.get_dynamic_size(axis) for axis in axes}
+
+    def get_sequence_mask(self) -> Any:
+        """True for the real frames, as a `raw_tensor` with the batch and time in the order that they have here."""
+        mask = self.get_time_dim_tag().get_mask()
+        return mask.copy_compatible_to_dims_raw([dim for dim in self.dims if dim in mask.dims])
 
     def get_sequence_mask_tensor(self, axis: int | Dim) -> Tensor:
         """True for the real frames along `axis`."""
@@ -311,18 +264,6 @@ class Tensor:
     ) -> dict[int, int]:
         """For the positions `other_axes` in `other`, those of the same dims here. `is_equal_opts` has no effect."""
         return {axis: self.dims.index(self.find_dim(other.dims[axis])) for axis in other_axes}
-
-    def get_time_dim_tag(self) -> Dim:
-        """The time dim. It is an error if there is none."""
-        return self.template.require_time_dim()
-
-    def get_batch_dim_tag(self) -> Dim:
-        """The batch dim. It is an error if there is none."""
-        return find_dim(self.template, "B")
-
-    def get_dyn_size_tags(self) -> list[Dim]:
-        """The dims whose lengths differ between sequences."""
-        return [dim for dim in self.dims if dim.is_dynamic]
 
     def num_elements(self) -> Tensor | int:
         """The number of real values, without padding."""
@@ -369,47 +310,42 @@ class Tensor:
         dims = tuple(self.dims[axis] if isinstance(axis, int) else axis for axis in perm)
         if len(dims) != len(self.dims) or set(dims) != self.dims_set:
             raise UserError(f"{list(dims)} is no order of the dims of {self}.")
+        if not self.has_value:
+            template = self.copy_template()
+            template.dims = dims
+            return template
         return self if dims == self.dims else primitive("transpose", self, perm=list(dims))
 
-    def copy_move_axis(self, old_axis: int, new_axis: int) -> Tensor:
-        """The values with the axis at the position `old_axis` moved to `new_axis`."""
-        dims = self.remaining_dims(self.dims[old_axis])
-        dims.insert(new_axis % len(self.dims), self.dims[old_axis])
-        return self.copy_transpose(dims)
+    def copy_squeeze_axes(self, axes: Sequence[int]) -> Tensor:
+        """The values without the axes of size 1 at the positions `axes`."""
+        return functools.reduce(rf.squeeze, [self.dims[axis] for axis in axes], self)
 
-    def copy_swap_axes(self, axis1: int, axis2: int) -> Tensor:
-        """The values with the axes at two positions swapped."""
-        dims = list(self.dims)
-        dims[axis1], dims[axis2] = dims[axis2], dims[axis1]
-        return self.copy_transpose(dims)
-
-    def copy_as_batch_major(self) -> Tensor:
-        """The values with the batch axis first."""
-        return self.copy_move_axis(self.get_axis_from_description("B"), 0)
-
-    def copy_as_time_major(self) -> Tensor:
-        """The values with the time axis first."""
-        return self.copy_move_axis(self.get_axis_from_description("T"), 0)
-
-    def copy_with_feature_last(self) -> Tensor:
-        """The values with the feature axis last."""
-        return self.copy_move_axis(self.get_axis_from_description("F"), -1)
+    def _expanded(self, dims: Sequence[Dim]) -> Tensor:
+        if not self.has_value:
+            return self.copy_template_new_dim_tags(dims)
+        return self.copy_compatible_to_dims(dims, unbroadcast=True)
 
     def copy_compatible_to(
         self,
         data: Tensor,
         add_dims: bool = True,
         unbroadcast: bool = False,
-        *,
+        except_feature: bool = False,
+        except_axis: Dim | None = None,
         check_sparse: bool = True,
         check_dtype: bool = True,
     ) -> Tensor:
-        """`copy_compatible_to_dims` for the dims of `data`, which by default must be alike in dtype and sparseness."""
+        """`copy_compatible_to_dims` for the dims of `data`, which by default must be alike in dtype and sparseness.
+
+        With `except_feature` or `except_axis`, the features or that dim are not unbroadcast.
+        """
         if (check_dtype and self.dtype != data.dtype) or (check_sparse and self.sparse != data.sparse):
             raise UserError(
                 f"{self} and {data} differ in more than their dims.", "Turn off check_dtype and check_sparse."
             )
-        return self.copy_compatible_to_dims(data.dims, add_dims=add_dims, unbroadcast=unbroadcast)
+        spared = data.feature_dim if except_feature else None, except_axis
+        repeated = [dim for dim in data.dims if unbroadcast and add_dims and dim not in (*self.dims, *spared)]
+        return rf.expand_dims(self, repeated).copy_compatible_to_dims(data.dims, add_dims=add_dims)
 
     def copy_compatible_to_dims_raw(
         self, dims: Sequence[Dim], *, add_dims: bool = True, unbroadcast: bool = False

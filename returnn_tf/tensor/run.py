@@ -105,6 +105,7 @@ class RunContext:
         self.seed = seed
         self.replica = replica
         self.num_replicas = 1
+        self.sum_over_replicas: Callable[[tf.Tensor], tf.Tensor] = lambda x: x
         self.behavior_version = behavior_version
         self.mask_padding = mask_padding
         self.exact_dims = exact_dims

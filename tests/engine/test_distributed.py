@@ -64,6 +64,25 @@ def test_two_devices_equal_one_on_the_combined_batch(experiment):
     assert_like_one_device(experiment, MIXED + PARTLY_ALIGNABLE)
 
 
+SYNCHRONISED_BATCH_NORM = """
+import returnn.frontend as rf
+network, behavior_version, max_seqs, num_epochs, learning_rate = None, 25, 2, 3, 0.3
+def get_model(**_):
+    model, features = rf.Module(), rf.Dim(2, name="features")
+    model.embedding, model.norm = rf.Embedding(rf.Dim(9), features), rf.BatchNorm(features, distributed=True)
+    return model
+def train_step(*, model, extern_data, **_):
+    x = model.norm(model.embedding(rf.set_sparse_dim(extern_data["classes"], model.embedding.in_dim)))
+    rf.reduce_sum(rf.sigmoid(x + 1) ** 3, axis=x.feature_dim).mark_as_loss("cubes", use_normalized_loss=True)
+"""
+
+
+def test_distributed_batch_norm_takes_the_statistics_of_the_combined_batch(experiment):
+    status, _, err = in_process(SYNCHRONISED_BATCH_NORM + "tf_distribute = {'devices': 2}")
+    assert status == 0, err
+    assert_like_one_device(experiment, SYNCHRONISED_BATCH_NORM)
+
+
 def test_two_workers_do_so_too_although_one_is_told_to_stop(experiment):
     """They begin on one machine, and go on as if on two. The second has another seed, which must not count."""
     config = MIXED + "random_seed = 1 + rank\n"

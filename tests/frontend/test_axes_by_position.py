@@ -91,3 +91,36 @@ def test_a_search_reads_what_it_has_put_into_the_padding():
     assert rf.TensorArray.unstack(x, axis=d.t)[8].raw_tensor[1:].tolist() == [[-5] * 4] * 2
     with rf.use_config({"backend": "torch"}):
         assert rf.gather(x, indices=8, axis=d.t).raw_tensor[1:].tolist() == [[-5] * 4] * 2
+
+
+def test_axes_are_added_and_counted_without_the_batch():
+    d = Inputs(rf)
+    assert (d.x.shape, d.x.ndim, d.x.get_dynamic_axes(), d.x.is_batch_major) == ((None, 4), 2, [1], True)
+    assert {axis: sizes.tolist() for axis, sizes in d.x.size_placeholder.items()} == {0: [9, 4, 7]}
+    assert np.array_equal(d.x.copy_as_time_major().get_sequence_mask(), np.arange(9)[:, None] < [9, 4, 7])
+    wide = d.x.copy_add_spatial_dim(dim=2).copy_add_feature_dim(0)
+    assert np.array_equal(wide.raw_tensor, np.stack([d.x.raw_tensor] * 2, 2)[None]) and wide.feature_dim_axis == 0
+    assert wide.copy_squeeze_axes([0]).batch_shape == (None, None, 2, 4)
+    labels = rf.Tensor("labels", [d.batch, d.t], sparse_dim=d.v)
+    assert labels.copy_as_time_major().copy_template_dense().dims == (d.t, d.batch, d.v)
+
+
+def test_the_flat_content_of_a_packed_tensor_is_its_real_frames():
+    d = Inputs(rf)
+    flat, frames = shell.packed_flat_content(shell.pack(d.x.copy_as_time_major(), gap=2))
+    expected = np.concatenate([row[:n] for row, n in zip(d.x.raw_tensor, [9, 4, 7], strict=True)])
+    assert np.array_equal(flat.copy_transpose([frames, d.f]).raw_tensor, expected)
+    back = shell.pack_import(flat, batch_dim=d.batch, spatial_dim=d.t, packed_dim=frames)
+    assert np.array_equal(back.copy_masked(0).copy_transpose(d.x.dims).raw_tensor, d.x.copy_masked(0).raw_tensor)
+
+
+@pytest.mark.parametrize("options", [{}, {"window_left": 3}, {"window_right": 0, "stride": 2}, {"padding": "valid"}])
+def test_a_window_of_dynamic_size_equals_the_static_one(options):
+    d = Inputs(rf)
+
+    def windows(size, **more):
+        found, dim = rf.window(d.x, spatial_dim=d.t, window_dim=size, pad_value=7.0, **options | more)
+        return found.copy_masked(0).copy_transpose([d.batch, dim, size, d.f]).raw_tensor
+
+    stride = rf.convert_to_tensor(options.get("stride", 1))
+    assert np.array_equal(windows(rf.Dim(rf.convert_to_tensor(4), name="size"), stride=stride), windows(rf.Dim(4)))

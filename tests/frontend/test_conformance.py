@@ -33,7 +33,10 @@ PUBLIC -= {
     "SearchResult",
     "TransducerResult",
 }  # Only rf makes these. The tests of their makers check them.
-TESTED_BY_THEIR_EXAMPLES = ["IEncoder", "ISeqDownsamplingEncoder", "RunCtx", "init.ParamInit", "with_kept_state"]
+TESTED_BY_THEIR_EXAMPLES = [
+    *("IEncoder", "ISeqDownsamplingEncoder", "RunCtx", "init.ParamInit", "with_kept_state"),
+    *("get_tensor_consumers", "get_tensor_dependencies", "walk_tensor_consumers"),
+]
 
 
 class Watched:

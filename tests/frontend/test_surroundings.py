@@ -88,10 +88,8 @@ def test_distributed_statistics_are_those_of_the_only_device():
         return list(map(float, rf.moments(x, FEATURES, distributed=True)))
 
     assert in_step(moments) == [3, 4]
-    with pytest.raises(UserError, match="'distributed' for 2 devices"):
-        in_step(moments, num_replicas=2)
-    with pytest.raises(UserError, match="BatchNorm does not implement 'distributed'"):
-        in_step(lambda: rf.BatchNorm(FEATURES, distributed=True)(rf.ones([FEATURES])), num_replicas=2)
+    with pytest.raises(UserError, match="only a sum can be `distributed`"):
+        in_step(lambda: rf.reduce(rf.ones([FEATURES]), mode="max", axis=FEATURES, distributed=True), num_replicas=2)
 
 
 @pytest.mark.parametrize(("version", "mean"), [(33, 3), (34, 5)])

@@ -90,7 +90,8 @@ CASES = [
             "step": {"class": "global_train_step"},
             "a": as_float("range"),
             "b": as_float("length"),
-            "c": as_float("step"),
+            "all_steps": {"class": "sum_over_replicas", "from": "step"},
+            "c": as_float("all_steps"),
         },
     ),
     Case(

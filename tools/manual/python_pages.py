@@ -16,6 +16,7 @@ import returnn_tf.frontend as rf
 from returnn_tf import datasets
 from returnn_tf.datasets.core.factory import MODULES
 from returnn_tf.datasets.core.options import constructor_options
+from returnn_tf.tensor.axis_positions import AxisPositions
 
 CONSTANTS = {
     "rf.batch_dim": "The `Dim` of the sequences in a batch.",
@@ -142,10 +143,10 @@ def _signature(name: str, value: Any) -> str:
 
 
 def _members(cls: type) -> Iterator[str]:
-    """How a module is called, and the documented methods and properties of `cls` and of its private base classes."""
+    """How a module is called, and the documented methods and properties of `cls` and of its bases without an entry."""
     members: dict[str, Any] = {}
     for base in cls.__mro__:
-        if base is cls or base.__name__.startswith("_"):
+        if base is cls or base.__name__.startswith("_") or (base is AxisPositions and base in cls.__bases__):
             for name in vars(base):
                 members.setdefault(name, inspect.getattr_static(cls, name))
     properties = []

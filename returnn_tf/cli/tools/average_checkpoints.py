@@ -57,9 +57,7 @@ def _average(arguments: argparse.Namespace) -> None:
         if not arguments.overwrite:
             output.require_absent()
         values = common_record(checkpoints) | _renamed(_means(checkpoints), last := checkpoints[-1], output)
-        output.save(
-            values, last.step(), notes=_kept(last), epoch=last.stored_epoch(), replace=arguments.overwrite
-        )
+        output.save(values, last.step(), notes=_kept(last), epoch=last.stored_epoch(), replace=arguments.overwrite)
     log.log(RESULT, "wrote %s, the mean of %s.", output.name, ", ".join(each.name for each in checkpoints))
 
 

@@ -18,14 +18,13 @@ from returnn_tf.compat.objects import lengths
 from returnn_tf.network.callbacks import folded_beam
 from returnn_tf.network.extern_data import parse_template
 from returnn_tf.tensor import Dim, DimKind, Template, Tensor, batch_dim, current_run, ops
+from returnn_tf.tensor.axis_positions import AxisPositions
 
-Shape = tuple[int | None, ...]
 
-
-class Data:
+class Data(AxisPositions):
     """Takes the keys of an entry of `extern_data`. What it lacks, such as `raw`, it takes from our `Tensor`.
 
-    Names with "batch" count the batch axis; `shape` and `ndim` do not. `placeholder` is None in a mere template.
+    `placeholder` is None in a mere template.
     """
 
     name: str
@@ -107,7 +106,7 @@ class Data:
 
     @property
     def batch(self) -> Dim | None:
-        return self._rows
+        return self._batch_dim
 
     @property
     def undefined(self) -> bool:
@@ -132,175 +131,41 @@ class Data:
         self.time_dim = new if self.time_dim is old else self.time_dim
         self.feature_dim = new if self.feature_dim is old else self.feature_dim
 
-    def _axis(self, dim: Dim | None) -> int | None:
-        return self.dims.index(dim) if dim in self.dims else None
-
-    def _require_time(self) -> Dim:
-        if self.time_dim is None:
-            raise UserError(f"the code needs a time axis, but {self!r} has none.")
-        return self.time_dim
-
-    @property
-    def _rows(self) -> Dim | None:
-        return next((dim for dim in self.dims if dim.is_batch), None)
-
-    @property
-    def _examples_dims(self) -> list[Dim]:
-        return [dim for dim in self.dims if not dim.is_batch]
-
     def __repr__(self) -> str:
         return f"Data({self.name!r}, {self.template()})"
 
-    @property
-    def batch_dim_axis(self) -> int | None:
-        return self._axis(self._rows)
-
-    @property
-    def time_dim_axis(self) -> int | None:
-        return self._axis(self.time_dim)
-
-    @time_dim_axis.setter
+    @AxisPositions.time_dim_axis.setter  # type: ignore[attr-defined]
     def time_dim_axis(self, axis: int | None) -> None:
         self.time_dim = self.dims[axis] if isinstance(axis, int) else None
 
-    @property
-    def feature_dim_axis(self) -> int | None:
-        return self._axis(self.feature_dim)
-
-    @feature_dim_axis.setter
+    @AxisPositions.feature_dim_axis.setter  # type: ignore[attr-defined]
     def feature_dim_axis(self, axis: Any) -> None:
         """Anything but a number or None, such as `NotSpecified`, asks for the default."""
         default = None if axis is None else Template(self.dims, self.dtype, time_dim=self.time_dim).feature_dim
         self.feature_dim = self.dims[axis] if isinstance(axis, int) else default
 
-    @property
-    def time_dim_axis_excluding_batch(self) -> int | None:
-        return None if self.time_dim is None else self._examples_dims.index(self.time_dim)
-
-    @property
-    def feature_dim_or_sparse_dim(self) -> Dim | None:
-        return self.sparse_dim or self.feature_dim
-
-    @property
-    def dim_tags(self) -> tuple[Dim, ...]:
-        return self.dims
-
-    @property
-    def dims_set(self) -> set[Dim]:
-        return set(self.dims)
-
-    @property
-    def dim(self) -> int | None:
-        dim = self.feature_dim_or_sparse_dim
-        return dim.size if dim else None
-
-    @dim.setter
+    @AxisPositions.dim.setter  # type: ignore[attr-defined]
     def dim(self, size: int | None) -> None:
         if size != self.dim and self.feature_dim:
             self._replace(self.feature_dim, self._new_dim("feature", size, DimKind.FEATURE))
         elif size != self.dim and self.sparse_dim:
             self.sparse_dim = self._new_dim("labels", size, DimKind.FEATURE)
 
-    @property
-    def sparse(self) -> bool:
-        return self.sparse_dim is not None
-
-    @sparse.setter
+    @AxisPositions.sparse.setter  # type: ignore[attr-defined]
     def sparse(self, sparse: bool) -> None:
         if sparse != self.sparse:
             self.sparse_dim = self._new_dim("labels", self.dim, DimKind.FEATURE) if sparse else None
             self.feature_dim = self.template().feature_dim
 
-    @property
-    def shape(self) -> Shape:
-        return tuple(dim.size for dim in self._examples_dims)
-
-    @shape.setter
+    @AxisPositions.shape.setter  # type: ignore[attr-defined]
     def shape(self, sizes: Sequence[int | None]) -> None:
-        old = dict(enumerate(self._examples_dims))
+        old = dict(enumerate(self._dims_of_one_sequence))
         dims = [
             old[n] if n in old and old[n].size == size else self._new_dim("axis", size) for n, size in enumerate(sizes)
         ]
-        if self._rows:
-            dims.insert(self.dims.index(self._rows), self._rows)
+        if self._batch_dim:
+            dims.insert(self.dims.index(self._batch_dim), self._batch_dim)
         self._adopt(Template(dims, self.dtype, sparse_dim=self.sparse_dim, time_dim=self.time_dim))
-
-    @property
-    def batch_shape(self) -> Shape:
-        return tuple(dim.size for dim in self.dims)
-
-    @property
-    def shape_dense(self) -> Shape:
-        return (*self.shape, self.dim) if self.sparse else self.shape
-
-    @property
-    def batch_shape_dense(self) -> Shape:
-        return (*self.batch_shape, self.dim) if self.sparse else self.batch_shape
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def ndim_dense(self) -> int:
-        return len(self.shape_dense)
-
-    @property
-    def batch_ndim(self) -> int:
-        return len(self.dims)
-
-    @property
-    def batch_ndim_dense(self) -> int:
-        return len(self.batch_shape_dense)
-
-    @property
-    def is_batch_major(self) -> bool:
-        return self.batch_dim_axis == 0
-
-    @property
-    def is_time_major(self) -> bool:
-        return self.time_dim_axis == 0
-
-    @property
-    def is_batch_feature_major(self) -> bool:
-        return self.is_batch_major and self.feature_dim_axis == 1
-
-    def have_batch_axis(self) -> bool:
-        return self._rows is not None
-
-    def have_time_axis(self) -> bool:
-        return self.time_dim is not None
-
-    def have_feature_axis(self) -> bool:
-        return self.feature_dim is not None
-
-    def is_axis_dynamic(self, axis: int) -> bool:
-        return bool(self.dims[axis].is_dynamic)
-
-    def is_time_axis_dynamic(self) -> bool:
-        return bool(self._require_time().is_dynamic)
-
-    def get_axes(
-        self, exclude_time: bool = False, exclude_batch: bool = False, exclude_feature: bool = False
-    ) -> list[int]:
-        excluded = exclude_time and self.time_dim, exclude_batch and self._rows, exclude_feature and self.feature_dim
-        return [axis for axis, dim in enumerate(self.dims) if dim not in excluded]
-
-    def get_dynamic_axes(self) -> list[int]:
-        return [axis for axis, dim in enumerate(self.dims) if dim.is_dynamic]
-
-    def get_static_axes(self) -> list[int]:
-        return [axis for axis, dim in enumerate(self.dims) if dim.size is not None]
-
-    def get_spatial_batch_axes(self) -> list[int]:
-        return sorted({*self.get_axes(exclude_batch=True, exclude_feature=True), *self.get_dynamic_axes()})
-
-    def get_batch_axis(self, axis: int) -> int:
-        """The position of an axis that was counted without the batch."""
-        return self.dims.index(self._examples_dims[axis])
-
-    def get_batch_axis_excluding_batch(self, axis: int) -> int | None:
-        return None if self.dims[axis].is_batch else self._examples_dims.index(self.dims[axis])
 
     def get_axes_from_description(self, axes: Any, allow_int: bool = True) -> list[int]:
         if isinstance(axes, list | tuple):
@@ -308,27 +173,6 @@ class Data:
         if isinstance(axes, int):
             return [axes % len(self.dims)]
         return [self.dims.index(dim) for dim in ops.find_dims(self.template(), "B" if axes is batch_dim else axes)]
-
-    def get_axis_from_description(self, axis: Any, allow_int: bool = True) -> int:
-        found = self.get_axes_from_description(axis)
-        if len(found) != 1:
-            raise UserError(f"{len(found)} axes of {self!r} match {axis!r}.")
-        return found[0]
-
-    def get_dim_tag_from_description(self, axis: Any) -> Dim:
-        return self.dims[self.get_axis_from_description(axis)]
-
-    def get_dim_tag(self, axis: int) -> Dim:
-        return self.dims[axis]
-
-    def get_time_dim_tag(self) -> Dim:
-        return self._require_time()
-
-    def get_batch_dim_tag(self) -> Dim:
-        return self.get_dim_tag_from_description("B")
-
-    def get_size_dim_tag(self, number: int) -> Dim:
-        return self.dims[self.get_dynamic_axes()[number]]
 
     def remaining_dims(self, remove: Any = None) -> list[Dim]:
         removed = self.get_axes_from_description(remove)
@@ -365,28 +209,11 @@ class Data:
     def raw_tensor(self, raw: Any) -> None:
         self.placeholder = raw
 
-    def get_placeholder_as_batch_major(self) -> tf.Tensor:
-        return self.copy_as_batch_major().placeholder
-
-    def get_placeholder_as_time_major(self) -> tf.Tensor:
-        return self.copy_as_time_major().placeholder
-
     def get_dim(self, axis: int) -> Any:
         """The size of an axis, padding included."""
         return (
             current_run().width(self.dims[axis]) if self.placeholder is None else get_shape_dim(self.placeholder, axis)
         )
-
-    def get_batch_dim(self) -> Any:
-        return self.get_dim(self.get_axis_from_description("B"))
-
-    def time_dimension(self) -> Any:
-        return self.get_dim(self.dims.index(self._require_time()))
-
-    def get_dynamic_batch_shape(self) -> list[Any]:
-        return [self.get_dim(axis) for axis in range(self.batch_ndim)]
-
-    # Copies with the axes in another order
 
     def copy(self, name: str | None = None) -> Data:
         data = copy.copy(self)
@@ -401,49 +228,6 @@ class Data:
         data = self.with_values(tf.transpose(self.placeholder, order) if is_moved else self.placeholder)
         data.dims = tuple(self.dims[axis] for axis in order)
         return data
-
-    def copy_move_axis(self, old_axis: Any, new_axis: int) -> Data:
-        order = list(range(self.batch_ndim))
-        order.insert(new_axis % self.batch_ndim, order.pop(self.get_axis_from_description(old_axis)))
-        return self.copy_transpose(order)
-
-    def copy_swap_axes(self, axis1: int, axis2: int) -> Data:
-        order = list(range(self.batch_ndim))
-        order[axis1], order[axis2] = order[axis2], order[axis1]
-        return self.copy_transpose(order)
-
-    def copy_with_batch_dim_axis(self, batch_dim_axis: int) -> Data:
-        return self.copy_move_axis("B", batch_dim_axis)
-
-    def copy_with_time_dim_axis(self, time_dim_axis: int) -> Data:
-        return self.copy_move_axis(self._require_time(), time_dim_axis)
-
-    def copy_with_feature_dim_axis(self, feature_dim_axis: int) -> Data:
-        return self.copy_move_axis("F", feature_dim_axis)
-
-    def copy_as_batch_major(self) -> Data:
-        return self.copy_with_batch_dim_axis(0)
-
-    def copy_as_time_major(self) -> Data:
-        return self.copy_with_time_dim_axis(0)
-
-    def copy_with_feature_last(self) -> Data:
-        return self.copy_with_feature_dim_axis(-1)
-
-    def copy_as_batch_feature_major(self) -> Data:
-        return self.copy_as_batch_major().copy_with_feature_dim_axis(1)
-
-    def copy_as_time_batch_major(self) -> Data:
-        return self.copy_as_batch_major().copy_as_time_major()
-
-    def copy_as_bt_or_tb_major(self) -> Data:
-        return (
-            self.copy_with_batch_dim_axis(1) if self.is_time_major else self.copy_as_time_major().copy_as_batch_major()
-        )
-
-    def copy_as_batch_spatial_major(self) -> Data:
-        data = self.copy_as_batch_major()
-        return data.copy_with_feature_last() if self.feature_dim else data
 
     # Sequence lengths. They belong to the dims, so setting others replaces a dim.
 
@@ -461,13 +245,13 @@ class Data:
         return self.is_axis_dynamic(axis) and lengths.is_known(self.dims[axis])
 
     def get_dynamic_size(self, axis: int) -> tf.Tensor:
-        return lengths.lengths_of(self.dims[axis], self._rows).raw
+        return lengths.lengths_of(self.dims[axis], self._batch_dim).raw
 
     def set_dynamic_size(self, axis: int, sizes: Any) -> None:
         self._replace(self.dims[axis], lengths.dim_with(sizes, self.dims[axis]))
 
     def get_sequence_lengths(self) -> tf.Tensor:
-        return lengths.lengths_of(self._require_time(), self._rows).raw
+        return lengths.lengths_of(self.get_time_dim_tag(), self._batch_dim).raw
 
     def get_sequence_mask(self) -> tf.Tensor:
         """[batch, time] or, if time comes first, [time, batch]."""
@@ -476,9 +260,9 @@ class Data:
 
     def get_sequence_mask_broadcast(self, axis: Any = None) -> tf.Tensor:
         """With as many axes as the values."""
-        dim = self._require_time() if axis is None else self.get_dim_tag_from_description(axis)
+        dim = self.get_time_dim_tag() if axis is None else self.get_dim_tag_from_description(axis)
         positions = Tensor(tf.range(self.get_dim(self.dims.index(dim))), [dim])
-        return ops.outer(tf.greater, lengths.lengths_of(dim, self._rows), positions).raw_as(self.dims)
+        return ops.outer(tf.greater, lengths.lengths_of(dim, self._batch_dim), positions).raw_as(self.dims)
 
     def copy_masked(self, mask_value: Any) -> Data:
         raw = self.placeholder
@@ -504,21 +288,9 @@ class Data:
     def copy_compatible_to_dims_raw(self, dims: Sequence[Dim]) -> tf.Tensor:
         return self.tensor().raw_as([lengths.rows_dim(dim) for dim in dims])
 
-    def copy_add_dim_by_tag(self, dim_tag: Dim, unbroadcast: bool = False, axis: int | None = None) -> Data:
-        dim = dim_tag if unbroadcast or dim_tag.size == 1 else self._new_dim("broadcast", 1, dim_tag.kind)
-        before_features = self.feature_dim_axis if dim.kind is not DimKind.FEATURE else None
-        axis = next(each for each in (axis, before_features, -1) if each is not None) % (self.batch_ndim + 1)
-        dims = [*self.dims[:axis], dim, *self.dims[axis:]]
+    def _expanded(self, dims: Sequence[Dim]) -> Data:
         x = self.template().with_dims(dims) if self.placeholder is None else ops.expand_to(self.tensor(), dims)
         return Data.of(x, self.name)
-
-    def copy_add_spatial_dim(self, spatial_dim_axis: int | None = None, dim: int | None = 1) -> Data:
-        return self.copy_add_dim_by_tag(self._new_dim("spatial", dim, DimKind.SPATIAL), True, spatial_dim_axis)
-
-    def copy_add_feature_dim(self, axis: int | None = None) -> Data:
-        data = self.copy_add_dim_by_tag(dim := self._new_dim("feature", 1, DimKind.FEATURE), True, axis)
-        data.sparse_dim, data.feature_dim = None, dim
-        return data
 
     # Templates
 
@@ -532,9 +304,6 @@ class Data:
 
     def copy_template_excluding_axis(self, exclude_axis: int, name: str | None = None) -> Data:
         return Data.of(self.template().with_dims(self.remaining_dims(exclude_axis)), name or self.name)
-
-    def copy_template_excluding_time_dim(self, name: str | None = None) -> Data:
-        return self.copy_template_excluding_axis(self.dims.index(self._require_time()), name)
 
     def copy_template_adding_time_dim(self, name: str | None = None, time_dim_axis: int = 0) -> Data:
         data = self.copy_template(name).copy_add_spatial_dim(time_dim_axis, None)
@@ -552,24 +321,19 @@ class Data:
             data.set_dynamic_size(axis, new_size)
         return data
 
-    def copy_template_dense(self, name: str | None = None, dtype: str | None = None) -> Data:
-        if not self.sparse_dim:
-            return self.copy_template(name, dtype=dtype)
-        return Data.of(Template([*self.dims, self.sparse_dim], dtype or "float32"), name or self.name)
-
     def get_kwargs(self, **_: Any) -> dict[str, Any]:
         """Arguments for another `Data`, to be changed at will: they give sizes, not dims."""
         keys = "name", "shape", "dtype", "sparse", "dim", "batch_dim_axis", "time_dim_axis"
         return {key: getattr(self, key) for key in keys}
 
 
-class _Sizes(dict[int, Any]):
+class _Sizes(dict[Any, Any]):
     """Setting an entry changes the `Data`."""
 
     def __init__(self, data: Data) -> None:
         self._data = data
         known = filter(data.has_dynamic_size, range(data.batch_ndim))
-        super().__init__({data._examples_dims.index(data.dims[axis]): data.get_dynamic_size(axis) for axis in known})
+        super().__init__({data.get_batch_axis_excluding_batch(axis): data.get_dynamic_size(axis) for axis in known})
 
     def __setitem__(self, axis: int, sizes: Any) -> None:
         super().__setitem__(axis, sizes)

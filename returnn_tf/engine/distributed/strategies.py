@@ -111,6 +111,15 @@ class Devices(Strategy):
         self._tf_strategy.run(tf.autograph.experimental.do_not_convert(on_device), [numbers])
         return [results[device] for device in sorted(results)]
 
+    def sum_over_replicas(self, device: int, x: tf.Tensor) -> tf.Tensor:
+        weight = tf.cast(self._weights[device].read_value(), x.dtype)
+
+        @tf.custom_gradient
+        def total(x: tf.Tensor) -> Any:
+            return _total(weight * x), lambda gradient: _total(weight * gradient)
+
+        return total(x)
+
     def objective(self, run: RunContext) -> tf.Tensor:
         """Normalised losses are divided by the count of all replicas, and penalties are shared out."""
         if self._options.averages_parameters:

@@ -334,14 +334,14 @@ def logical_not(a: Tensor) -> Tensor:
     return _unary("logical_not", a, at_least="bool")
 
 
-def stop_gradient(a: Tensor) -> Tensor:
-    """The values of `a`, through which no gradient flows back.
+def stop_gradient(source: Tensor) -> Tensor:
+    """The values of `source`, through which no gradient flows back.
 
     Example:
         >>> rf.stop_gradient(rf.convert_to_tensor([1.0, 2.0])).raw_tensor.tolist()
         [1.0, 2.0]
     """
-    return _unary("stop_gradient", a, at_least="bool")
+    return _unary("stop_gradient", source, at_least="bool")
 
 
 def identity(x: Tensor) -> Tensor:

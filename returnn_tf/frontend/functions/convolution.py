@@ -117,7 +117,7 @@ def calc_transposed_conv_out_length(
     Args:
         in_length: The length of the input, as an int, a tensor or a dim. The result is of the same kind.
         filter_size: The taps of the filter.
-        padding: "same" or "valid".
+        padding: "same", "valid" or "full".
         output_padding: The frames to add to the shortest output that a convolution would turn into `in_length` frames.
         stride: The factor of upsampling; by default `filter_size`.
         dilation_rate: The distance between the taps.
@@ -135,8 +135,10 @@ def calc_transposed_conv_out_length(
 
 def _growth(size: int, stride: int, padding: str, output_padding: int | None) -> int:
     """The frames that a transposed convolution gives beyond `stride` for each one of its input."""
-    if padding not in ("same", "valid"):
-        raise unknown("padding", padding, ["same", "valid"])
+    if padding not in ("same", "valid", "full"):
+        raise unknown("padding", padding, ["same", "valid", "full"])
+    if padding == "full":
+        return 2 - size - stride + (output_padding or 0)
     if output_padding is None:
         return max(size - stride, 0) if padding == "valid" else 0
     return size - stride + output_padding - (0 if padding == "valid" else size // 2 * 2)
@@ -335,6 +337,7 @@ def pool(
     strides: PerAxis = None,
     in_spatial_dims: Dims,
     out_spatial_dims: Dims | None = None,
+    nd: int | None = None,
     use_mask: bool | None = None,
 ) -> tuple[Tensor, list[Dim]]:
     """The maximum or the mean of windows over one to three axes.
@@ -348,6 +351,7 @@ def pool(
         strides: The step from one window to the next; by default `pool_size`.
         in_spatial_dims: The dim or dims to pool over.
         out_spatial_dims: Those of the result, if they exist already.
+        nd: The number of spatial dims, as a check.
         use_mask: Leave the batch's padding out; by default as `use_mask_default` says.
 
     Returns:
@@ -360,6 +364,8 @@ def pool(
         >>> y.raw_tensor.tolist()
         [2.0, 6.0]
     """
+    if nd not in (None, len(as_dims(in_spatial_dims))):
+        raise UserError(f"nd is {nd}, but the spatial dims are {in_spatial_dims}.")
     if mode not in ("max", "avg"):
         raise unknown("mode", mode, ["max", "avg"])
     dims, use_mask = [source.find_dim(dim) for dim in as_dims(in_spatial_dims)], should_mask(use_mask, "pool")

@@ -206,7 +206,7 @@ def range_over_dim(dim: Dim, *, dtype: str | None = None, device: str | None = N
 
 
 def range_over_dim_strided(
-    dim: Dim, *, stride: int, out_dim: Dim | None = None, dtype: str | None = None, device: str | None = None
+    dim: Dim, *, stride: int | Tensor, out_dim: Dim | None = None, dtype: str | None = None, device: str | None = None
 ) -> tuple[Tensor, Dim]:
     """The positions 0, `stride`, 2 * `stride`, ... below the length of `dim`.
 
@@ -220,7 +220,10 @@ def range_over_dim_strided(
         >>> positions.raw_tensor.tolist()
         [0, 2, 4]
     """
-    strided = dim.ceildiv(stride)
+    if isinstance(stride, Tensor):
+        strided = Dim(rf.ceil_divide(dim.get_size_tensor(), stride), name=f"{dim.name}:strided")
+    else:
+        strided = dim.ceildiv(stride)
     return rf.replace_dim(
         range_over_dim(strided, dtype=dtype, device=device) * stride, in_dim=strided, out_dim=out_dim or strided
     )

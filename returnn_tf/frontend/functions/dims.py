@@ -11,7 +11,7 @@ import numpy as np
 
 import returnn_tf.frontend as rf
 from returnn_tf.base import UserError
-from returnn_tf.frontend.backend import primitive, require_one_replica
+from returnn_tf.frontend.backend import has_other_replicas, primitive, sum_over_replicas
 from returnn_tf.frontend.tensor import Dims, Tensor, as_dims
 from returnn_tf.tensor import Dim
 
@@ -71,8 +71,8 @@ def num_elements_of_shape(
         >>> rf.num_elements_of_shape([batch, time]).raw_tensor.tolist()
         4
     """
-    if distributed:
-        require_one_replica("rf.num_elements_of_shape")
+    if distributed and has_other_replicas():
+        return sum_over_replicas(rf.cast(rf.convert_to_tensor(num_elements_of_shape(dims, use_mask=use_mask)), "int64"))
     dims = as_dims(dims)
     padded = [dim for dim in dims if use_mask and dim.need_masking()]
     if not padded:

@@ -161,7 +161,7 @@ def random(
         minval, maxval = -bound, bound
     if any(value is not None for value in ((mean, stddev) if distribution == "uniform" else (minval, maxval))):
         raise UserError("'minval' and 'maxval' are for the uniform distribution, 'mean' and 'stddev' for the others.")
-    dtype = dtype or ("int32" if sparse_dim else like.dtype if like is not None else rf.get_default_float_dtype())
+    dtype = dtype or ("int32" if sparse_dim else getattr(like, "dtype", rf.get_default_float_dtype()))
     is_float = rf.is_float_dtype(dtype)
     if seed is not None and not static:
         raise UserError("a 'seed' needs static=True.", "Other draws follow from the config key `random_seed`.")

@@ -10,7 +10,7 @@ import numpy as np
 import returnn_tf.frontend as rf
 from returnn_tf.base.errors import UserError, unknown
 from returnn_tf.frontend import lengths
-from returnn_tf.frontend.backend import primitive, primitive_with_parts, require_one_replica
+from returnn_tf.frontend.backend import has_other_replicas, primitive, primitive_with_parts, sum_over_replicas
 from returnn_tf.frontend.functions.arithmetic import promoted
 from returnn_tf.frontend.functions.shapes import flattened
 from returnn_tf.frontend.settings import current_settings, masks_padding
@@ -59,7 +59,7 @@ def reduce(source: Tensor, *, mode: str, axis: Dims, use_mask: bool = True, dist
         mode: "sum", "mean", "max", "min", "logsumexp", "logmeanexp", "any", "all", "argmax" or "argmin".
         axis: The dim or dims to reduce. "argmax" and "argmin" take one.
         use_mask: Leave the padding out. If false, it counts like real frames.
-        distributed: Also reduce over all devices. It is an error with more than one.
+        distributed: Also sum over all devices that train together. Only "sum" has this.
 
     Example:
         >>> batch = rf.Dim(2, name="batch")
@@ -68,8 +68,10 @@ def reduce(source: Tensor, *, mode: str, axis: Dims, use_mask: bool = True, dist
         >>> rf.reduce(x, mode="sum", axis=time).raw_tensor.tolist()
         [6, 4]
     """
-    if distributed:
-        require_one_replica("rf.reduce")
+    if distributed and has_other_replicas():
+        if mode != "sum":
+            raise UserError(f"only a sum can be `distributed`, not {mode!r}.")
+        return sum_over_replicas(reduce(source, mode=mode, axis=axis, use_mask=use_mask))
     if mode not in _LEAST_DTYPES:
         raise unknown("mode", mode, _LEAST_DTYPES)
     [x], dims = promoted(source, at_least=_LEAST_DTYPES[mode]), [source.find_dim(dim) for dim in as_dims(axis)]
@@ -300,17 +302,22 @@ def moments(
         >>> [moment.raw_tensor.tolist() for moment in rf.moments(x, time)]
         [3.0, 4.0]
     """
-    if distributed:
-        require_one_replica("rf.moments")
     settings, version = current_settings(), rf.behavior_version()
     widens = version >= 32 if settings.rf_moments_float32 is None else settings.rf_moments_float32
     x = rf.cast(x, compute_dtype or ("float32" if widens and x.dtype in ("float16", "bfloat16") else x.dtype))
     if (obeys := settings.rf_moments_use_fixed_masking) is None:
         obeys = masks_padding() or version >= 34
-    mean = reduce_mean(x, axis=axis, use_mask=use_mask or not (obeys or distributed))
-    variance = reduce_mean(rf.squared_difference(x, rf.stop_gradient(mean)), axis=axis, use_mask=use_mask)
+    if distributed and has_other_replicas():
+        count = rf.cast(rf.num_elements_of_shape(axis, use_mask=use_mask, distributed=True), x.dtype)
+        mean = reduce_sum(x, axis=axis, use_mask=use_mask, distributed=True) / count
+        centred = x - rf.stop_gradient(mean)
+        squares = rf.square(centred.copy_masked(0) if use_mask else centred)  # Padding must not reach the gradient.
+        variance = reduce_sum(squares, axis=axis, use_mask=use_mask, distributed=True) / count
+    else:
+        mean = reduce_mean(x, axis=axis, use_mask=use_mask or not (obeys or distributed))
+        variance = reduce_mean(rf.squared_difference(x, rf.stop_gradient(mean)), axis=axis, use_mask=use_mask)
     if correction:
-        count = rf.num_elements_of_shape(axis, use_mask=use_mask)
+        count = rf.num_elements_of_shape(axis, use_mask=use_mask, distributed=distributed)
         variance *= count / (count - correction)
     return mean, variance
 

@@ -261,7 +261,7 @@ def window(
     window_left: Dim | int | None = None,
     padding: str = "same",
     pad_value: float | None = None,
-    stride: int = 1,
+    stride: int | Tensor = 1,
     out_spatial_dim: Dim | None = None,
     use_mask: bool | None = None,
 ) -> tuple[Tensor, Dim]:
@@ -270,7 +270,7 @@ def window(
     Args:
         source: The input.
         spatial_dim: The dim to slide along.
-        window_dim: The new axis, whose static size is that of a window.
+        window_dim: The new axis, whose size is that of a window. A dynamic one has one length for all sequences.
         window_right: With "same", the frames after the centre; by default half of the window, rounded down.
         window_left: With "same", the frames before the centre.
         padding: "same" gives each frame a window around it. "valid" gives only the windows that fit.
@@ -292,9 +292,16 @@ def window(
     size = window_dim.size
     if padding not in ("same", "valid"):
         raise unknown("padding", padding, ["same", "valid"])
-    if size is None:
-        raise UserError(f"the size of a window must be static, but {window_dim} is not.")
     x = source.copy_masked(_like(source, 0), dims=[spatial_dim]) if should_mask(use_mask, "window") else source
+    if size is None or any(isinstance(side, Dim) and side.size is None for side in (window_left, window_right)):
+        before = _frames_before(window_dim, window_left, window_right) if padding == "same" else 0
+        fitting = Dim(rf.relu(spatial_dim.get_size_tensor() - window_dim.get_dim_value_tensor() + 1), name="windows")
+        starts_dim = spatial_dim if padding == "same" else fitting
+        starts, dim = rf.range_over_dim_strided(starts_dim, stride=stride, out_dim=out_spatial_dim)
+        frames = rf.combine_bc(starts - before, "+", rf.range_over_dim(window_dim))
+        is_inside = rf.combine_bc(frames >= 0, "and", rf.compare_bc(frames, "<", spatial_dim.get_size_tensor()))
+        windows = rf.gather(x, indices=frames, axis=spatial_dim, clip_to_valid=True)
+        return rf.where(is_inside, windows, _like(source, pad_value or 0), allow_broadcast_all_sources=True), dim
     room, starts_dim = spatial_dim, spatial_dim if padding == "same" else spatial_dim - (size - 1)
     if padding == "same":
         left, right = (side.size if isinstance(side, Dim) else side for side in (window_left, window_right))
@@ -304,3 +311,10 @@ def window(
         x, [room] = pad(x, axes=[spatial_dim], padding=[(size - 1 - right, right)], value=pad_value)
     starts, dim = rf.range_over_dim_strided(starts_dim, stride=stride, out_dim=out_spatial_dim)
     return rf.gather(x, indices=rf.combine_bc(starts, "+", rf.range_over_dim(window_dim)), axis=room), dim
+
+
+def _frames_before(window_dim: Dim, left: Dim | int | None, right: Dim | int | None) -> Tensor | int:
+    """Those before the centre of a window whose size only the step knows."""
+    size = window_dim.get_dim_value_tensor()
+    before, after = (side.get_dim_value_tensor() if isinstance(side, Dim) else side for side in (left, right))
+    return before if before is not None else size - 1 - (size // 2 if after is None else after)

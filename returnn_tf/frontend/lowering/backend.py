@@ -61,6 +61,7 @@ class LayerGraph:
         self._key_of = {dim: key for key in reversed(list(inputs)) for dim in inputs[key].dims if dim.size is None}
         self._paths = parameter_paths(model)
         self._numbers = itertools.count()
+        self._sources: dict[Entry, list[Entry]] = {}
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -121,6 +122,7 @@ class LayerGraph:
         with place.entered(), policy_applied(place.run):
             self._build(entry, layer)
         place.layers[entry.name] = layer
+        self._sources[entry] = inputs
         place.definers.update({dim: entry for dim in new_dims if place.run.is_bound(dim)})
         return entry
 
@@ -131,6 +133,14 @@ class LayerGraph:
             # The user wrote a call, not a layer. Without a place, the error gets the line of that call.
             error.message, error.where = f"{error.message} (in a {layer['class']!r} layer)", []
             raise
+
+    def sources_of(self, entry: Entry) -> list[Entry]:
+        return next((sources for each, sources in self._sources.items() if each.name == _layer_of(entry)), [])
+
+    def readers_of(self, entry: Entry) -> list[Entry]:
+        """Those that can still be used, which the ones in a finished loop or branch cannot."""
+        readers = (each for each, sources in self._sources.items() if entry.name in map(_layer_of, sources))
+        return [each for each in readers if each.place in self._places]
 
     def new_name(self, kind: str) -> str:
         return f"{kind}_{next(self._numbers)}"
@@ -305,6 +315,11 @@ class LayerGraph:
         elif self.value(x).sparse_dim and not x.sparse_dim:
             x = self.tensor(self.add("reinterpret_data", [x], {"set_sparse": False}))
         self.add("identity", [x], {"after": self.top.effects[:], **options}, name)
+
+
+def _layer_of(entry: Entry) -> str:
+    """The name of its layer, of which it may be a part."""
+    return entry.name.partition("/")[0]
 
 
 def parameter_paths(model: Module | None) -> dict[int, str]:

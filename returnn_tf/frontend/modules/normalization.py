@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import returnn_tf.frontend as rf
-from returnn_tf.frontend.backend import primitive, primitive_with_parts, require_one_replica
+from returnn_tf.frontend.backend import has_other_replicas, primitive, primitive_with_parts
 from returnn_tf.frontend.modules.parts import as_dim, divided, require_dim
 from returnn_tf.frontend.settings import current_settings, masks_padding
 
@@ -165,7 +165,7 @@ class BatchNorm(rf.Module):
         eps: Added to the variance.
         track_running_stats: Keep running statistics. Without them, each sequence has its own outside training.
         use_mask: Padded frames count only if this is False and the config has `mask_padding = False`.
-        distributed: Statistics over all devices. It is an error in training on more than one.
+        distributed: In training, take the statistics of the batches of all devices together.
 
     Example:
         >>> time, features = rf.Dim(2, name="time"), rf.Dim(1, name="features")
@@ -202,8 +202,8 @@ class BatchNorm(rf.Module):
         dims = source.remaining_dims(self.in_dim)
         asked = rf.use_mask_default(default=True, func_name="BatchNorm") if self.use_mask is None else self.use_mask
         use_mask = bool(asked or masks_padding())
-        if self.distributed and (is_training or self.running_mean is None):
-            require_one_replica("BatchNorm")
+        if is_training and self.distributed and has_other_replicas():
+            return self._over_all_batches(source, use_mask)
         if is_training:
             # Upstream stores the unbiased variance where it uses a fused kernel.
             unbiased = self.affine and not self.distributed and not (asked and any(dim.need_masking() for dim in dims))
@@ -219,6 +219,15 @@ class BatchNorm(rf.Module):
             mean, variance = self.running_mean, self.running_variance
         scale = _affine(rf.rsqrt(variance + self.eps), self.gamma, None)
         return _affine(source - mean, scale, self.beta)
+
+    def _over_all_batches(self, source: rf.Tensor, use_mask: bool) -> rf.Tensor:
+        x = rf.cast(source, "float32")
+        x = x.copy_masked(0) if use_mask else x
+        mean, variance = rf.moments(x, x.remaining_dims(self.in_dim), use_mask=use_mask, distributed=True)
+        for running, sample in (self.running_mean, mean), (self.running_variance, variance):
+            if running is not None:
+                running.assign(rf.where(rf.is_finite(sample), rf.lerp(running, sample, self.momentum), running))
+        return _affine(x - mean, _affine(rf.rsqrt(variance + self.eps), self.gamma, None), self.beta)
 
     def _over_batch(self, source: rf.Tensor, use_mask: bool, unbiased: bool) -> rf.Tensor:
         """Normalise by the batch's own statistics, which also go into the running ones."""
