@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import tensorflow as tf
 
@@ -22,6 +24,8 @@ def attention(
     *,
     scale: float = 1.0,
     causal: bool = False,
+    chunk_size: int | None = None,
+    left_context: int | None = None,
     past: tf.Tensor | None = None,
     frequencies: tf.Tensor | np.ndarray | None = None,
     distance_keys: tf.Tensor | None = None,
@@ -46,6 +50,8 @@ def attention(
         key_lengths: [B]; by default S.
         scale: The factor of the energies.
         causal: Let no query see a key at a later position.
+        chunk_size: Divide the positions into chunks of this size, and let no query see a key of a later chunk.
+        left_context: With chunks, how many keys before its chunk a query sees; by default all.
         past: [B], the position of the first query; by default 0, as that of the first key.
         frequencies: [D / 2] for rotary positions: features 2n and 2n + 1 of queries and keys are turned by
             `position * frequencies[n]`.
@@ -66,6 +72,8 @@ def attention(
     """
     if not 0 <= drop_rate < 1 or (drop_rate and seed is None):
         raise ValueError(f"attention: drop_rate is {drop_rate}, but must be at least 0 and below 1, and have a seed")
+    if (chunk_size is not None or left_context is not None) and ((chunk_size or 0) < 1 or (left_context or 0) < 0):
+        raise ValueError(f"attention: chunk_size starts at 1 and left_context at 0, not {chunk_size}, {left_context}")
     args = Arguments("attention")
 
     def floats(name: str, value: tf.Tensor | None, layout: str) -> tf.Tensor | None:
@@ -91,10 +99,14 @@ def attention(
         drop_rate,
     )
     size = inputs.query.shape[3]
+    attributes: dict[str, Any] = {"causal": causal, "shared_drops": shared_drops}
+    if chunk_size:
+        attributes |= {"chunk_size": chunk_size, "left_context": -1 if left_context is None else left_context}
     if size is not None and (ops := _library.ops_for(args.dtype)):
-        y = ops.returnn_attention(*_with_blanks(inputs, size), causal=causal, shared_drops=shared_drops)
+        op = ops.returnn_chunked_attention if chunk_size else ops.returnn_attention
+        y = op(*_with_blanks(inputs, size), **attributes)
     else:
-        y = fallback.attention(inputs, causal, shared_drops, einsum)
+        y = fallback.attention(inputs, **attributes, einsum=einsum)
     return args.shaped(y, "B T H V")
 
 
@@ -108,14 +120,22 @@ def _with_blanks(inputs: fallback.Inputs, key_size: int) -> list[object]:
     ]
 
 
+def _attributes(op: tf.Operation) -> dict[str, Any]:
+    names = "causal", "shared_drops", *(("chunk_size", "left_context") if "Chunked" in op.type else ())
+    return {name: op.get_attr(name) for name in names}
+
+
 @tf.RegisterGradient("ReturnnAttention")
+@tf.RegisterGradient("ReturnnChunkedAttention")
 def _gradient(op: tf.Operation, d_y: tf.Tensor) -> list[tf.Tensor | None]:
-    flags = {name: op.get_attr(name) for name in ("causal", "shared_drops")}
-    gradients = _library.ops().returnn_attention_grad(*op.inputs, d_y, **flags)
+    ops, attributes = _library.ops(), _attributes(op)
+    backward = ops.returnn_chunked_attention_grad if "chunk_size" in attributes else ops.returnn_attention_grad
+    gradients = backward(*op.inputs, d_y, **attributes)
     return input_gradients(op, *gradients, *[None] * (len(op.inputs) - _DIFFERENTIABLE))
 
 
 @tf.RegisterGradient("ReturnnAttentionGrad")
+@tf.RegisterGradient("ReturnnChunkedAttentionGrad")
 def _second_gradient(op: tf.Operation, *ds: tf.Tensor) -> list[tf.Tensor | None]:
     *tensors, d_y = map(tf.identity, op.inputs)
     inputs = fallback.Inputs(*tensors[:3], *(None if x.shape[:1] == [0] else x for x in tensors[3:]))
@@ -125,6 +145,6 @@ def _second_gradient(op: tf.Operation, *ds: tf.Tensor) -> list[tf.Tensor | None]
         outer.watch([*sources, d_y])
         with tf.GradientTape() as inner:
             inner.watch(sources)
-            y = fallback.attention(inputs, op.get_attr("causal"), op.get_attr("shared_drops"))
+            y = fallback.attention(inputs, **_attributes(op))
         first = inner.gradient(y, sources, d_y, unconnected_gradients="zero")
     return outer.gradient(first, [*tensors, d_y], [ds[index] for index in given])

@@ -9,7 +9,7 @@ import numpy as np
 from returnn_tf import nn
 from returnn_tf.base.errors import UserError
 from returnn_tf.network import LayerContext, layer
-from returnn_tf.nn.attention import Distances, Dropout
+from returnn_tf.nn.attention import Chunks, Distances, Dropout
 from returnn_tf.tensor import Dim, Tensor, ops
 
 
@@ -27,6 +27,8 @@ def scaled_dot_attention(
     causal_dim: Dim | None = None,
     past: Tensor | None = None,
     query_dim: Dim | None = None,
+    chunk_size: int | None = None,
+    left_context: int | None = None,
     distance_keys: Tensor | None = None,
     distance_dim: Dim | None = None,
     content_bias: Tensor | None = None,
@@ -38,7 +40,9 @@ def scaled_dot_attention(
     """The mean of `values` over `axis`, weighted by softmax(`scale` * x . `keys` + `bias`).
 
     With `causal_dim`, the queries lie along it, after `past` keys, and none sees a later key. The share `drop_rate` of
-    the weights is dropped, also outside training; with `shared_drops`, the same keys for all queries.
+    the weights is dropped, also outside training; with `shared_drops`, the same keys for all queries. With
+    `chunk_size`, a query along `query_dim` sees its own chunk, and the `left_context` frames before that or by
+    default all.
 
     Positions need the queries' frames as `causal_dim` or `query_dim`. Rotary ones turn features 2n and 2n + 1 of x and
     `keys` by the position times `frequencies[n]`. With relative ones, the product is (x + `content_bias`) . `keys` +
@@ -49,6 +53,8 @@ def scaled_dot_attention(
     for each, dim in [(x, key_dim), (keys, key_dim), (keys, axis), (values, axis)]:
         ops.find_dim(each, dim)
     query_dim, distances = causal_dim or query_dim, None
+    if (chunks := Chunks.of(chunk_size, left_context)) and not query_dim:
+        raise UserError("'chunk_size' needs 'query_dim'.")
     if distance_keys:
         if not (query_dim and distance_dim):
             raise UserError("'distance_keys' needs 'distance_dim', and 'query_dim' or 'causal_dim'.")
@@ -64,6 +70,7 @@ def scaled_dot_attention(
         bias=bias,
         query_dim=query_dim,
         causal=causal_dim is not None,
+        chunks=chunks,
         past=past,
         distances=distances,
         frequencies=None if frequencies is None else np.array(frequencies, "float32"),

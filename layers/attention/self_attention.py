@@ -14,7 +14,7 @@ from returnn_tf.layers.basic.linear import apply_weights
 from returnn_tf.layers.rec.windows import remember
 from returnn_tf.network import LayerContext, layer
 from returnn_tf.network.initializers import InitSpec
-from returnn_tf.nn.attention import Distances, Dropout
+from returnn_tf.nn.attention import Chunks, Distances, Dropout
 from returnn_tf.nn.kernels import is_searching_on_cpu
 from returnn_tf.nn.kv_cache import KVCache, capacity_for
 from returnn_tf.tensor import Dim, Template, Tensor, batch_dim, ops
@@ -31,6 +31,8 @@ def self_attention(
     total_key_dim: int,
     key_shift: Tensor | None = None,
     attention_left_only: bool = False,
+    chunk_size: int | None = None,
+    left_context: int | None = None,
     attention_dropout: float = 0.0,
     forward_weights_init: InitSpec = "glorot_uniform",
     initial_state: Literal["keep_over_epoch", "keep_over_epoch_no_init"] | None = None,
@@ -38,10 +40,16 @@ def self_attention(
 ) -> Tensor:
     """Scaled dot-product attention of each frame to all, without an output projection (Vaswani et al., 2017).
 
+    With `chunk_size`, a frame sees its own chunk of so many frames, and the `left_context` frames before that chunk or
+    by default all (docs/guide/streaming.md).
+
     In a loop it needs `attention_left_only`, and keeps the keys and values of the steps so far. With an
     `initial_state` it keeps them from batch to batch, and `state_var_lengths` counts real ones (docs/guide/rasr.md).
     """
     out_dim, time_dim = ctx.out_dim(), ctx.sequence_dim(x)
+    chunks = Chunks.of(chunk_size, left_context)
+    if chunks and (time_dim in (None, ctx.step_dim) or initial_state):
+        raise UserError("'chunk_size' is not implemented along the steps of a loop, or with an 'initial_state'.")
     if time_dim:
         x = ops.ensure_dims(x, time_dim)
         x = ops.masked(x, 0, [time_dim]) if ctx.run.mask_padding else x
@@ -54,7 +62,7 @@ def self_attention(
     per_head = sizes[0] + sizes[1] + sizes[2]
     joined = ops.split_dim(apply_weights(ctx, x, weights, heads * per_head, None), heads * per_head, [heads, per_head])
     if time_dim and not initial_state:
-        y = _attend_over_time(ctx, joined, sizes, time_dim, key_shift, attention_left_only, attention_dropout)
+        y = _attend_over_time(ctx, joined, sizes, time_dim, key_shift, attention_left_only, chunks, attention_dropout)
         return ops.merge_dims(y, y.dims[-2:], out_dim).with_feature_dim(out_dim)
     query, key, value = _heads(joined, sizes, time_dim)
     if initial_state:
@@ -70,14 +78,22 @@ def self_attention(
 
 
 def _attend_over_time(
-    ctx: LayerContext, joined: Tensor, sizes: list[Dim], time_dim: Dim, shift: Tensor | None, causal: bool, rate: float
+    ctx: LayerContext,
+    joined: Tensor,
+    sizes: list[Dim],
+    time_dim: Dim,
+    shift: Tensor | None,
+    causal: bool,
+    chunks: Chunks | None,
+    rate: float,
 ) -> Tensor:
     """The result of each head: [..., heads, size]."""
     raws = tf.split(joined.raw, [size.size for size in sizes], -1)
     query, key, value = (Tensor(raw, [*joined.dims[:-1], size]) for raw, size in zip(raws, sizes, strict=True))
     keys_dim, key_size = ctx.new_dim("keys", time_dim.size), sizes[0]
     key, value = (ops.alias_dim(each, time_dim, keys_dim) for each in (key, value))
-    options: dict[str, Any] = {"scale": (key_size.size or 1) ** -0.5, "query_dim": time_dim, "causal": causal}
+    options: dict[str, Any] = {"scale": (key_size.size or 1) ** -0.5, "query_dim": time_dim}
+    options |= {"causal": causal, "chunks": chunks}
     if shift:
         shift = _as_key_shift(shift, [time_dim, keys_dim, key_size])
         if table := distance_table(ctx, ctx.node.options["key_shift"]):

@@ -29,7 +29,14 @@ class Inputs(NamedTuple):
     drop_rate: float | tf.Tensor
 
 
-def attention(x: Inputs, causal: bool, shared_drops: bool, einsum: Einsum = tf.einsum) -> tf.Tensor:
+def attention(
+    x: Inputs,
+    causal: bool,
+    shared_drops: bool,
+    chunk_size: int = 0,
+    left_context: int = -1,
+    einsum: Einsum = tf.einsum,
+) -> tf.Tensor:
     batch, num_queries, heads, _ = _shape(x.query)
     _, num_keys, kv_heads, value_size = _shape(x.values)
     query_positions, key_positions = tf.range(num_queries)[None], tf.range(num_keys)[None]
@@ -54,6 +61,13 @@ def attention(x: Inputs, causal: bool, shared_drops: bool, einsum: Einsum = tf.e
     if causal:
         is_earlier = key_positions[:, None] <= query_positions[:, :, None]
         visible = is_earlier if visible is None else visible & is_earlier
+    if chunk_size:
+        starts = (query_positions // chunk_size * chunk_size)[:, :, None]
+        is_near = key_positions[:, None] < starts + chunk_size
+        if left_context >= 0:
+            last_keys = num_keys - 1 if x.key_lengths is None else x.key_lengths[:, None, None] - 1
+            is_near &= key_positions[:, None] >= tf.minimum(starts - left_context, last_keys)
+        visible = is_near if visible is None else visible & is_near
     if visible is not None:
         energy = tf.where(visible[:, None, None], energy, energy.dtype.min)
     weights = tf.nn.softmax(energy)

@@ -16,6 +16,8 @@ typedef struct {
   int64_t tables, distances, table_heads;                              /* A: 1 or B; R; E: 1 or H */
   float scale, drop_rate;
   int32_t zero_distance;
+  int64_t chunk_size;           /* If above 0, a query sees no key behind its own chunk of so many positions, ... */
+  int64_t left_context;         /* ... and only this many before that chunk, or all if this is negative. */
   bool causal;                  /* No query sees a key at a later position. */
   bool shared_drops;            /* All queries, heads and sequences drop the same keys. */
   const float* query;           /* [B, T, H, D] */

@@ -12,7 +12,7 @@ bool has(const Call& call, const char* name, char letter, int64_t rows) {
   return call.size(letter);
 }
 
-RtfAttentionInputs inputs_of(const Call& call) {
+RtfAttentionInputs inputs_of(const Call& call, bool is_chunked) {
   const auto ints = [&](const char* name, char letter, int64_t rows) {
     return has(call, name, letter, rows) ? call.ints(name) : nullptr;
   };
@@ -34,6 +34,8 @@ RtfAttentionInputs inputs_of(const Call& call) {
       .scale = *call.floats("scale"),
       .drop_rate = *call.floats("drop_rate"),
       .zero_distance = *call.ints("zero_distance"),
+      .chunk_size = is_chunked ? call.int_attribute("chunk_size") : 0,
+      .left_context = is_chunked ? call.int_attribute("left_context") : -1,
       .causal = call.flag("causal"),
       .shared_drops = call.flag("shared_drops"),
       .query = call.floats("query"),
@@ -68,8 +70,9 @@ std::vector<Argument> arguments(std::vector<Argument> more = {}) {
   return more;
 }
 
+template <bool kIsChunked>
 RtfStatus run_attention(const Call& call) {
-  const RtfAttention args{.in = inputs_of(call), .y = call.floats("y")};
+  const RtfAttention args{.in = inputs_of(call, kIsChunked), .y = call.floats("y")};
   return rtf_attention(&args);
 }
 
@@ -79,13 +82,14 @@ const Op kAttention{
     .inputs = arguments(),
     .outputs = {{"y", kFloat, "B T H V"}},
     .flags = {"causal", "shared_drops"},
-    .run = run_attention,
+    .run = run_attention<false>,
 };
 const Registration<kAttention> attention;
 
+template <bool kIsChunked>
 RtfStatus run_attention_grad(const Call& call) {
   const RtfAttentionGrad args{
-      .in = inputs_of(call),
+      .in = inputs_of(call, kIsChunked),
       .d_y = call.floats("d_y"),
       .d_query = call.floats("d_query"),
       .d_key = call.floats("d_keys"),
@@ -108,9 +112,22 @@ const Op kAttentionGrad{
                 {"d_content_bias", kFloat, "U D"},
                 {"d_distance_bias", kFloat, "W D"}},
     .flags = {"causal", "shared_drops"},
-    .run = run_attention_grad,
+    .run = run_attention_grad<false>,
 };
 const Registration<kAttentionGrad> attention_grad;
+
+// Exported graphs hold the ops above without these attributes, so chunks have ops of their own.
+Op with_chunks(Op op, const char* name, decltype(Op::run) run) {
+  op.name = name, op.run = run;
+  op.int_attributes = {{"chunk_size"}, {"left_context"}};
+  return op;
+}
+
+const Op kChunkedAttention = with_chunks(kAttention, "ReturnnChunkedAttention", run_attention<true>);
+const Registration<kChunkedAttention> chunked_attention;
+
+const Op kChunkedAttentionGrad = with_chunks(kAttentionGrad, "ReturnnChunkedAttentionGrad", run_attention_grad<true>);
+const Registration<kChunkedAttentionGrad> chunked_attention_grad;
 
 }  // namespace
 }  // namespace rtf::tf

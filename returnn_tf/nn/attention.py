@@ -42,6 +42,26 @@ class Distances(NamedTuple):
     distance_bias: Tensor | None = None
 
 
+class Chunks(NamedTuple):
+    """Chunked attention: a query sees the chunk of `size` frames that it lies in, and `left_context` frames before it.
+
+    A `left_context` of None stands for the whole past.
+    """
+
+    size: int
+    left_context: int | None = None
+
+    @staticmethod
+    def of(chunk_size: int | None, left_context: int | None) -> Chunks | None:
+        """What a user's options of these names ask for."""
+        for name, value, least in [("chunk_size", chunk_size, 1), ("left_context", left_context, 0)]:
+            if value is not None and (not isinstance(value, int) or value < least):
+                raise UserError(f"{name!r} is a number of frames from {least} up, not {value!r}.")
+        if chunk_size is None and left_context is not None:
+            raise UserError("'left_context' needs a 'chunk_size'.", "With 1, each frame sees itself and that context.")
+        return None if chunk_size is None else Chunks(chunk_size, left_context)
+
+
 def attention(
     query: Tensor,
     keys: Tensor,
@@ -53,6 +73,7 @@ def attention(
     bias: Tensor | None = None,
     query_dim: Dim | None = None,
     causal: bool = False,
+    chunks: Chunks | None = None,
     past: Tensor | None = None,
     distances: Distances | None = None,
     frequencies: np.ndarray | None = None,
@@ -73,9 +94,10 @@ def attention(
         axis: The frames of keys and values. The queries must not have it.
         scale: The factor of the products.
         bias: A further term of the energies.
-        query_dim: The frames of the queries, which `causal`, `distances` and `frequencies` need. By default a dynamic
+        query_dim: The frames of the queries, which `causal`, `chunks` and positions need. By default a dynamic
             dim that only the queries have, if there is one.
         causal: Let no query see a later key.
+        chunks: Let a query see only its own chunk and the left context of that.
         past: How many keys come before the first query.
         distances: Relative positions.
         frequencies: Rotary positions: features 2n and 2n + 1 of queries and keys turn by `position * frequencies[n]`.
@@ -92,13 +114,18 @@ def attention(
         options: dict[str, Any] = {name: layout.per_sequence(x) for name, x in lengths.items()}
         options |= layout.distance_options(distances) if distances else {}
         options |= {"drop_rate": dropout.rate, "seed": dropout.seed, "shared_drops": dropout.shared} if dropout else {}
+        options |= {"chunk_size": chunks.size, "left_context": chunks.left_context} if chunks else {}
         return layout.attend(query, keys, values, scale=scale, causal=causal, frequencies=frequencies, **options)
     if distances or frequencies is not None:
         raise UserError("relative and rotary positions need a sequence of queries, fixed feature dims and no 'bias'.")
     energy = dot(query if scale == 1 else query.with_raw(query.raw * scale), keys, [key_dim])
     if bias:
         energy = ops.elementwise(tf.add, energy, bias)
-    for mask in filter(None, [visible, _causal_mask(query_dim, axis, past) if causal and query_dim else None]):
+    masks = [visible] if visible else []
+    if query_dim:
+        limits = [Chunks(1) if causal else None, chunks]
+        masks += [_chunk_mask(query_dim, axis, past, each) for each in limits if each]
+    for mask in masks:
         energy = ops.elementwise(tf.add, energy, ops.where(mask, 0.0, _NEVER).cast(energy.dtype))
     weights = ops.softmax(energy, axis, use_mask=use_mask)
     if dropout:
@@ -187,9 +214,14 @@ def _layout(
     return _Layout(sequences, query_dim, axis, kv_heads, group, key_dim, value_dims)
 
 
-def _causal_mask(query_dim: Dim, axis: Dim, past: Tensor | None) -> Tensor:
+def _chunk_mask(query_dim: Dim, axis: Dim, past: Tensor | None, chunks: Chunks) -> Tensor:
+    def is_visible(query: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
+        start = query if chunks.size == 1 else query // chunks.size * chunks.size
+        is_known = key < start + chunks.size
+        return is_known if chunks.left_context is None else is_known & (key >= start - chunks.left_context)
+
     positions = ops.positions(query_dim)
-    return ops.outer(tf.greater_equal, ops.outer(tf.add, past, positions) if past else positions, ops.positions(axis))
+    return ops.outer(is_visible, ops.outer(tf.add, past, positions) if past else positions, ops.positions(axis))
 
 
 def dot(a: Tensor, b: Tensor, reduce: Sequence[Dim], *, use_mask: bool = True) -> Tensor:

@@ -21,16 +21,22 @@ CASES = {
         "past": [17, 3, 0, 5],
     },
     "clipped": {"table": (1, 7, 1), "zero": 3},
+    "chunks": {"chunks": (8, None), "rotary": True},
+    "chunks with a left context": {"chunks": (5, 7), "table": (1, 105, 4), "zero": 52, "biases": True},
+    "a sliding window after a past": {"chunks": (1, 4), "num_keys": 70, "past": [17, 3, 0, 5]},
     "all at once": {"table": (1, 40, 4), "zero": 30, "biases": True, "rotary": True, "causal": True, "kv_heads": 1},
 }
 
 
-def arguments(rng, *, kv_heads=4, num_keys=53, table=None, zero=0, biases=False, rotary=False, causal=False, past=None):
+def arguments(
+    rng, *, kv_heads=4, num_keys=53, table=None, zero=0, biases=False, rotary=False, causal=False, past=None, chunks=()
+):
     shapes = {"query": (4, 53, 4, 6), "keys": (4, num_keys, kv_heads, 6), "values": (4, num_keys, kv_heads, 19)}
     shapes |= {"distance_keys": (*table, 6)} if table else {}
     shapes |= {"content_bias": (4, 6), "distance_bias": (4, 6)} if biases else {}
     floats = {name: rng.normal(size=shape).astype("float32") for name, shape in shapes.items()}
     options = {"query_lengths": [53, 25, 0, 2], "key_lengths": [num_keys, 28, 4, 0], "scale": 0.4, "causal": causal}
+    options |= dict(zip(["chunk_size", "left_context"], chunks, strict=False))
     return floats, options | {"past": past, "zero_distance": zero, "frequencies": [1, 0.3, 0.01] if rotary else None}
 
 
@@ -57,6 +63,11 @@ def formula(floats, options, kept=1.0):
                 "id,ijd->ij", q + v, table[np.clip(distances + options["zero_distance"], 0, len(table) - 1)]
             )
         weights = np.exp(options["scale"] * energy) * (distances <= past if options["causal"] else 1)
+        for i in range(n if "chunk_size" in options else 0):
+            start = past + i - (past + i) % options["chunk_size"]
+            weights[i, start + options["chunk_size"] :] = 0
+            if options["left_context"] is not None:
+                weights[i, : max(start - options["left_context"], 0)] = 0
         y[b, :n, h] = weights / weights.sum(1, keepdims=True) * kept[b, :n, h, :m] @ values[b, :m, g]
     return y
 

@@ -147,7 +147,17 @@ class Weights {
   int64_t end_head() const { return first_head() + p_.heads / p_.kv_heads; }
   int64_t query_row(int64_t i, int64_t head) const { return (b_ * p_.queries + i) * p_.heads + head; }
   int64_t key_row(int64_t j) const { return (b_ * p_.keys + j) * p_.kv_heads + kv_head_; }
-  int64_t visible(int64_t i) const { return p_.causal ? std::min(num_keys_, past_ + i + 1) : num_keys_; }
+  int64_t chunk_start(int64_t i) const { return (past_ + i) / p_.chunk_size * p_.chunk_size; }
+  // The end of the keys that query `i` sees.
+  int64_t visible(int64_t i) const {
+    if (p_.causal) return std::min(num_keys_, past_ + i + 1);
+    return p_.chunk_size > 0 ? std::min(num_keys_, chunk_start(i) + p_.chunk_size) : num_keys_;
+  }
+  // How many of those lie before its left context. A query far behind the last key keeps that one.
+  int64_t forgotten(int64_t i) const {
+    if (p_.chunk_size <= 0 || p_.left_context < 0) return 0;
+    return std::clamp<int64_t>(chunk_start(i) - p_.left_context, 0, num_keys_ - 1);
+  }
   int64_t distance(int64_t i, int64_t j) const {
     return std::clamp<int64_t>(j - i + p_.zero_distance, 0, p_.distances - 1);
   }
@@ -171,6 +181,7 @@ class Weights {
       float* energies = weights_.row(row);
       const int64_t count = visible(first + row);
       if (p_.distance_keys) add_distances(first + row, by_distance_.row(row), energies);
+      std::fill_n(energies, forgotten(first + row), -kInfinity);
       normalize(energies, count);
       std::fill(energies + count, energies + weights_end(), 0.f);
     }

@@ -57,7 +57,7 @@ def calc_conv_out_length(
         in_length: The length of the input, as an int, a tensor or a dim. The result is of the same kind.
         filter_size: The taps of the filter.
         stride: The step from one window to the next.
-        padding: "same", "valid", or the number of frames added on each side.
+        padding: "same", "causal", "valid", or the number of frames added on each side.
         dilation_rate: The distance between the taps.
         name: Has no effect.
 
@@ -65,9 +65,9 @@ def calc_conv_out_length(
         >>> rf.calc_conv_out_length(10, filter_size=3, stride=2, padding="valid")
         4
     """
-    if isinstance(padding, str) and padding.lower() not in ("same", "valid"):
-        raise unknown("padding", padding, ["same", "valid"])
-    if str(padding).lower() != "same":
+    if isinstance(padding, str) and padding.lower() not in ("same", "causal", "valid"):
+        raise unknown("padding", padding, ["same", "causal", "valid"])
+    if str(padding).lower() not in ("same", "causal"):
         size = filter_size.dimension if isinstance(filter_size, Dim) else filter_size
         change = (0 if isinstance(padding, str) else 2 * padding) - (size - 1) * dilation_rate
         in_length = in_length + change if change >= 0 else in_length - -change
@@ -186,8 +186,9 @@ def _windows(dims: Sequence[Dim], sizes: Any, strides: Any, dilations: Any, padd
     for *row, size, stride, dilation, left in zip(
         dims, out_dims, *(_per_axis(dims, v) for v in options.values()), strict=True
     ):
-        left = 0 if left == "valid" else (size - 1) * dilation // 2 if left == "same" and is_consistent else left
-        windows.append((*row, size, stride, dilation, left))
+        reach = (size - 1) * dilation
+        named = {"valid": 0, "causal": reach, "same": reach // 2 if is_consistent else "same"}
+        windows.append((*row, size, stride, dilation, named.get(left, left)))
     return windows
 
 
@@ -223,7 +224,8 @@ def conv(
         out_spatial_dims: Those of the result, if they exist already.
         filter: The weights, with the dims [out_dim, in_dim / groups, *filter_size].
         filter_size: The dims of the filter's taps, one for each spatial dim.
-        padding: "same", "valid", or the number of zeros on each side.
+        padding: "same", "valid", or the number of zeros on each side. "causal" gives as many frames as "same", with
+            all zeros on the left, so that no frame sees a later one.
         strides: The step from one window to the next, as one number or one for each axis; by default 1.
         dilation_rate: The distance between the taps; by default 1.
         groups: Divide the channels into this many groups that do not mix.
@@ -346,7 +348,7 @@ def pool(
         source: The input.
         mode: "max" or "avg".
         pool_size: The size of a window, as one number or one for each axis.
-        padding: "valid", "same", or the number of frames on each side.
+        padding: "valid", "same", "causal", or the number of frames on each side.
         dilation_rate: The distance between the frames of a window.
         strides: The step from one window to the next; by default `pool_size`.
         in_spatial_dims: The dim or dims to pool over.

@@ -12,8 +12,9 @@ from returnn_tf.frontend.backend import primitive
 from returnn_tf.frontend.functions.arithmetic import promoted
 from returnn_tf.frontend.modules.attention_state import CausalSelfAttentionState, KVCache, cache_of
 from returnn_tf.frontend.modules.linear import Linear
-from returnn_tf.frontend.modules.parts import as_dim, divided, require_dim, static_size
+from returnn_tf.frontend.modules.parts import as_dim, divided, given, require_dim, static_size
 from returnn_tf.frontend.settings import current_settings
+from returnn_tf.nn.attention import Chunks
 
 __all__ = [
     "CausalSelfAttention",
@@ -128,6 +129,9 @@ class SelfAttentionBase(_Heads):
         with_bias: Give the linear maps a bias.
         att_dropout: In training, the dropout rate of the attention weights.
         att_dropout_broadcast: See `dot_attention`.
+        chunk_size: For streaming: a frame sees no further than the end of its chunk of so many frames. The causal
+            classes do not take it.
+        left_context: With `chunk_size`, how many frames before its chunk a frame sees; by default all.
 
     Example:
         >>> time, model = rf.Dim(5, name="time"), rf.Dim(8, name="model")
@@ -151,11 +155,16 @@ class SelfAttentionBase(_Heads):
         with_bias: bool = True,
         att_dropout: float = 0.1,
         att_dropout_broadcast: bool | None = None,
+        chunk_size: int | None = None,
+        left_context: int | None = None,
     ) -> None:
         super().__init__(
             proj_dim, key_dim_total, value_dim_total, num_heads, with_bias, att_dropout, att_dropout_broadcast
         )
-        self.in_dim = in_dim
+        if Chunks.of(chunk_size, left_context) and isinstance(self, CausalSelfAttention):
+            hint = "The class without 'Causal' does, and with chunk_size=1 it is causal."
+            raise UserError(f"{type(self).__name__} does not implement 'chunk_size'.", hint)
+        self.in_dim, self.chunk_size, self.left_context = in_dim, chunk_size, left_context
         self.num_kv_heads = as_dim(num_kv_heads or self.num_heads, "num_kv_heads")
         self._queries_dim, self.qkv_dim_total = self.key_dim_per_head, 2 * key_dim_total + value_dim_total
         key_and_value = self.key_dim_per_head + self.value_dim_per_head
@@ -195,7 +204,9 @@ class SelfAttentionBase(_Heads):
 
 
 class SelfAttention(SelfAttentionBase):
-    """Self-attention in which each frame sees all frames of `axis`. It has the arguments of `SelfAttentionBase`.
+    """Self-attention in which each frame sees all frames of `axis` or, with `chunk_size`, those up to its chunk's end.
+
+    It has the arguments of `SelfAttentionBase`.
 
     Example:
         >>> time, model = rf.Dim(5, name="time"), rf.Dim(8, name="model")
@@ -210,7 +221,8 @@ class SelfAttention(SelfAttentionBase):
         q, k, v = self.forward_qkv(source)
         k, v, key_axis = _on_own_axis(k, v, axis)
         positions = self._position_options(Span(axis, axis, key_axis, _NO_PAST))
-        return self._output(q, k, v, key_axis, query_dim=axis, **positions)
+        chunks = given(chunk_size=self.chunk_size, left_context=self.left_context)
+        return self._output(q, k, v, key_axis, query_dim=axis, **positions, **chunks)
 
 
 class CausalSelfAttention(SelfAttentionBase):
@@ -376,7 +388,7 @@ def _attend(
 ) -> rf.Tensor:
     """The primitive of attention. `dropout` is the rate, and whether all queries share one mask.
 
-    `positions` are the options of the layer `scaled_dot_attention` for relative and rotary positions.
+    `positions` are the options of the layer `scaled_dot_attention` for chunks, and for relative and rotary positions.
     """
     for x, dim in [(query, key_dim), (keys, key_dim), (keys, axis), (values, axis)]:
         x.find_dim(dim)

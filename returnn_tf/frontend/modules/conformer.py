@@ -147,6 +147,7 @@ class ConformerConvBlock(rf.Module):
         out_dim: The features of the input and of the output.
         kernel_size: The frames that the convolution spans.
         norm: The module or function that follows the convolution.
+        causal: Let the convolution span a frame and those before it, and not those around it.
 
     Example:
         >>> time, model = rf.Dim(5, name="time"), rf.Dim(8, name="model")
@@ -155,11 +156,14 @@ class ConformerConvBlock(rf.Module):
         True
     """
 
-    def __init__(self, out_dim: rf.Dim, *, kernel_size: int, norm: Callable[..., rf.Tensor]) -> None:
+    def __init__(
+        self, out_dim: rf.Dim, *, kernel_size: int, norm: Callable[..., rf.Tensor], causal: bool = False
+    ) -> None:
         super().__init__()
         self.out_dim, self.norm = out_dim, norm
         self.positionwise_conv1 = Linear(out_dim, 2 * out_dim)
-        self.depthwise_conv = Conv1d(out_dim, out_dim, kernel_size, padding="same", groups=out_dim.dimension)
+        padding = "causal" if causal else "same"
+        self.depthwise_conv = Conv1d(out_dim, out_dim, kernel_size, padding=padding, groups=out_dim.dimension)
         self.positionwise_conv2 = Linear(out_dim, out_dim)
 
     def __call__(self, inp: rf.Tensor, *, spatial_dim: rf.Dim) -> rf.Tensor:
@@ -189,6 +193,9 @@ class ConformerEncoderLayer(Block):
         self_att_opts: Further arguments for it.
         att_dropout: The dropout rate of the attention weights.
         norm: The norm before each part and at the end.
+        chunk_size: For streaming: the attention sees no further than the end of a chunk of so many frames.
+        left_context: With `chunk_size`, how many frames before the chunk it sees; by default all.
+        causal_conv: For streaming: the convolution sees no later frame.
 
     Example:
         >>> time, model = rf.Dim(5, name="time"), rf.Dim(8, name="model")
@@ -213,18 +220,20 @@ class ConformerEncoderLayer(Block):
         self_att_opts: Mapping[str, Any] | None = None,
         att_dropout: float = 0.1,
         norm: Part = LayerNorm,
+        chunk_size: int | None = None,
+        left_context: int | None = None,
+        causal_conv: bool = False,
     ) -> None:
         super().__init__(out_dim, dropout)
         ff_options = given(out_dim=out_dim, ff_dim=ff_dim, activation=ff_activation, dropout=dropout)
         self.ffn1, self.ffn2 = (build_own("ff", ff or ConformerPositionwiseFeedForward, **ff_options) for _ in range(2))
         heads = attention_options(out_dim, num_heads, att_dropout)
-        self.self_att = build(
-            "self_att", self_att or RelPosSelfAttention, in_dim=out_dim, overrides=self_att_opts, **heads
-        )
+        own = {**given(chunk_size=chunk_size, left_context=left_context), **(self_att_opts or {})}
+        self.self_att = build("self_att", self_att or RelPosSelfAttention, in_dim=out_dim, overrides=own, **heads)
         conv_norm = conv_norm or BatchNorm
         masking = {"use_mask": _batch_norm_masking()} if conv_norm is BatchNorm else {}
         conv_norm = build("conv_norm", conv_norm, out_dim, overrides=conv_norm_opts, **masking)
-        self.conv_block = ConformerConvBlock(out_dim, kernel_size=conv_kernel_size, norm=conv_norm)
+        self.conv_block = ConformerConvBlock(out_dim, kernel_size=conv_kernel_size, norm=conv_norm, causal=causal_conv)
         self.ffn1_layer_norm = build_own("norm", norm, out_dim)
         self.self_att_layer_norm = build_own("norm", norm, out_dim)
         self.conv_layer_norm = build_own("norm", norm, out_dim)
@@ -253,6 +262,8 @@ class ConformerEncoder(Block, ISeqDownsamplingEncoder):
         encoder_layer: The block; by default `ConformerEncoderLayer`. Each layer gets its own copy.
         encoder_layer_opts: Further arguments for it.
         ff_dim, ff_activation, dropout, conv_kernel_size, conv_norm, num_heads, att_dropout: Passed on to the block.
+        chunk_size, left_context, causal_conv: For streaming; passed on to the block. They count frames after
+            `input_layer`.
         sequential: The container of the blocks.
 
     Example:
@@ -280,6 +291,9 @@ class ConformerEncoder(Block, ISeqDownsamplingEncoder):
         conv_norm: Part | None = None,
         num_heads: int = 4,
         att_dropout: float = 0.1,
+        chunk_size: int | None = None,
+        left_context: int | None = None,
+        causal_conv: bool = False,
         encoder_layer: Part | None = None,
         encoder_layer_opts: Mapping[str, Any] | None = None,
         sequential: Callable[..., Any] = Sequential,
@@ -303,6 +317,9 @@ class ConformerEncoder(Block, ISeqDownsamplingEncoder):
             conv_norm=conv_norm,
             num_heads=num_heads,
             att_dropout=att_dropout,
+            chunk_size=chunk_size,
+            left_context=left_context,
+            causal_conv=causal_conv,
             encoder_layer=encoder_layer,
             encoder_layer_opts=encoder_layer_opts,
             sequential=sequential,
@@ -387,6 +404,9 @@ class ConformerEncoderV2(Block, ISeqFramewiseEncoder):
         conv_norm: Part | None = None,
         num_heads: int = 4,
         att_dropout: float = 0.1,
+        chunk_size: int | None = None,
+        left_context: int | None = None,
+        causal_conv: bool = False,
         encoder_layer: Part | None = None,
         encoder_layer_opts: Mapping[str, Any] | None = None,
         sequential: Callable[..., Any] = Sequential,
@@ -396,7 +416,9 @@ class ConformerEncoderV2(Block, ISeqFramewiseEncoder):
         options |= given(
             ff_dim=ff_dim, ff_activation=ff_activation, conv_kernel_size=conv_kernel_size, conv_norm=conv_norm
         )
-        layer = build("encoder_layer", encoder_layer or ConformerEncoderLayer, overrides=encoder_layer_opts, **options)
+        own = given(chunk_size=chunk_size, left_context=left_context, causal_conv=causal_conv or None)
+        own |= encoder_layer_opts or {}
+        layer = build("encoder_layer", encoder_layer or ConformerEncoderLayer, overrides=own, **options)
         self.layers = sequential(copy.deepcopy(layer) for _ in range(num_layers))
 
     def __call__(

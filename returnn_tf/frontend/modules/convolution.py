@@ -123,7 +123,7 @@ class Conv1d(_OneAxis, _Conv):  # type: ignore[misc]
         in_dim: The input channels.
         out_dim: The output channels.
         filter_size: The frames that the filter spans.
-        padding: "same", "valid", or the number of zeros on each side.
+        padding: "same", "valid", "causal" (all zeros on the left), or the number of zeros on each side.
         strides: The step from one window to the next; by default 1.
         dilation_rate: The distance between the filter's taps; by default 1.
         groups: Divide the channels into this many groups that do not mix. One for each channel is a depthwise

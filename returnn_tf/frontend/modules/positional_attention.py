@@ -95,9 +95,12 @@ class _Relative(SelfAttentionBase):
         learnable_pos_emb_clipping: int = 16,
         separate_pos_emb_per_head: bool = True,
         pos_emb_dropout: float = 0.0,
+        chunk_size: int | None = None,
+        left_context: int | None = None,
     ) -> None:
-        widths: dict[str, Any] = {"key_dim_total": key_dim_total, "value_dim_total": value_dim_total}
-        super().__init__(in_dim, proj_dim, num_heads=num_heads, with_bias=with_bias, att_dropout=att_dropout, **widths)
+        sizes: dict[str, Any] = {"key_dim_total": key_dim_total, "value_dim_total": value_dim_total}
+        sizes |= {"chunk_size": chunk_size, "left_context": left_context}
+        super().__init__(in_dim, proj_dim, num_heads=num_heads, with_bias=with_bias, att_dropout=att_dropout, **sizes)
         self.separate_pos_emb_per_head, self.pos_emb_dropout = separate_pos_emb_per_head, pos_emb_dropout
         key_width = key_dim_total if separate_pos_emb_per_head else self.key_dim_per_head
         self.pos_emb_feat_dim = in_dim if with_linear_pos else key_width
@@ -171,6 +174,7 @@ class RelPosSelfAttention(_Relative, SelfAttention):
         learnable_pos_emb_clipping: The greatest distance with a learned encoding of its own.
         separate_pos_emb_per_head: Give each head its own `r`.
         pos_emb_dropout: In training, the dropout rate of the encoding.
+        chunk_size, left_context: For streaming; see `SelfAttentionBase`.
 
     Example:
         >>> time, model = rf.Dim(5, name="time"), rf.Dim(8, name="model")

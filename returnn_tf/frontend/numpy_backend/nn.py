@@ -139,6 +139,8 @@ def scaled_dot_attention(
     drop_rate: float,
     shared_drops: bool,
     query_dim: Dim | None = None,
+    chunk_size: int | None = None,
+    left_context: int | None = None,
     distance_keys: Tensor | None = None,
     distance_dim: Dim | None = None,
     content_bias: Tensor | None = None,
@@ -167,6 +169,14 @@ def scaled_dot_attention(
     if causal_dim is not None:
         is_visible = elementwise(np.greater_equal, positions, range_in_axis(axis=axis))
         energy = elementwise(lambda energy, visible: np.where(visible, energy, -np.inf), energy, is_visible)
+    if chunk_size:
+        starts = made(positions.raw_tensor // chunk_size * chunk_size, positions.dims)
+        offsets = elementwise(np.subtract, range_in_axis(axis=axis), starts)
+        first = -np.inf if left_context is None else -left_context
+        # A padded query may see no real key, and must not give NaN.
+        energy = elementwise(
+            lambda energy, at: np.where((first <= at) & (at < chunk_size), energy, -1e30), energy, offsets
+        )
     weights = softmax_over_spatial(energy, axis=axis, log_space=False, use_time_mask=True)
     if drop_rate:
         draws = random(shape=[axis] if shared_drops else weights.dims, distribution="uniform", dtype="float32")
