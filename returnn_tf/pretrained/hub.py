@@ -114,6 +114,10 @@ class Description:
             raise UserError(f"{self._file} needs a positive number as {name!r}, not {value!r}.")
         return value
 
+    def real(self, name: str) -> float:
+        """A positive number that has no default, and need not be an integer."""
+        return float(self.number(name, None if self.get(name) is None else 1.0))
+
     def numbers(self, name: str) -> list[int]:
         """A list of positive integers, with at least one."""
         values = self.get(name)

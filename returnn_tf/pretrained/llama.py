@@ -17,6 +17,7 @@ from returnn_tf.base.json_text import read_json_object
 from returnn_tf.frontend.modules import FeedForwardGated, RMSNorm, RotaryPosCausalSelfAttention, TransformerDecoder
 from returnn_tf.frontend.modules.search import beam_search
 from returnn_tf.pretrained.hub import Description, Read, Stored, Weights, matrix, model_folder
+from returnn_tf.pretrained.rope_scaling import ROPE_TYPES, Rope, rope_of
 from returnn_tf.pretrained.tokenizer import PretrainedTokenizer
 from returnn_tf.tensor import current_run
 
@@ -27,7 +28,7 @@ _SUPPORTED: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish", None),
     "attention_bias": (False, None),
     "mlp_bias": (False, None),
-    "rope_type": ("default", None),
+    "rope_type": ROPE_TYPES,
     "rope_interleaved": (False, None),
     "partial_rotary_factor": (1, None),
     "sliding_window": (None,),
@@ -130,7 +131,7 @@ def _load(folder: Path, vocab_dim: rf.Dim | None) -> TransformerDecoder:
 
 @dataclasses.dataclass(frozen=True)
 class _Settings:
-    """The entries of config.json that describe the model, by their names there."""
+    """The entries of config.json that describe the model, by their names there, and its rotary positions."""
 
     vocab_size: int
     hidden_size: int
@@ -140,7 +141,7 @@ class _Settings:
     num_key_value_heads: int
     head_dim: int
     rms_norm_eps: float
-    rope_theta: float
+    rope: Rope
     tie_word_embeddings: bool
 
     @staticmethod
@@ -151,6 +152,7 @@ class _Settings:
         values.require(_SUPPORTED)
         number = values.number
         width, heads = number("hidden_size"), number("num_attention_heads")
+        head_size = number("head_dim", width // heads)
         return _Settings(
             vocab_size=number("vocab_size"),
             hidden_size=width,
@@ -158,9 +160,9 @@ class _Settings:
             num_hidden_layers=number("num_hidden_layers"),
             num_attention_heads=heads,
             num_key_value_heads=number("num_key_value_heads", heads),
-            head_dim=number("head_dim", width // heads),
+            head_dim=head_size,
             rms_norm_eps=number("rms_norm_eps", 1e-6),
-            rope_theta=number("rope_theta", 1e4),
+            rope=rope_of(values, head_size),
             tie_word_embeddings=bool(values.get("tie_word_embeddings")),
         )
 
@@ -175,7 +177,7 @@ def _decoder(settings: _Settings, vocab_dim: rf.Dim) -> TransformerDecoder:
         value_dim_total=heads_dim,
         num_heads=settings.num_attention_heads,
         num_kv_heads=settings.num_key_value_heads,
-        rope_base=settings.rope_theta,
+        rope_frequencies=settings.rope.frequencies,
         with_bias=False,
         att_dropout=0.0,
     )
@@ -224,6 +226,8 @@ def _qkv(settings: _Settings, weights: Weights, at: str) -> Read:
     def read() -> np.ndarray:
         # There feature i of a head turns together with i + size / 2; here with its neighbour.
         q, k = (rows.reshape(-1, 2, size // 2, width).swapaxes(1, 2) for rows in (read_q(), read_k()))
+        if settings.rope.energy_scale != 1:
+            q = q.astype(np.float32) * np.float32(settings.rope.energy_scale)
         joined = np.concatenate([rows.reshape(groups, -1, width) for rows in (q, k, read_v())], axis=1)
         return joined.reshape(-1, width)
 

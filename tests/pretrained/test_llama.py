@@ -14,10 +14,21 @@ from returnn_tf.pretrained import is_pretrained
 
 TOKENS = [[3, 1, 4, 1, 5, 9], [2, 7, 8, 0, 0, 0]]
 UNTIED = {**CONFIG, "tie_word_embeddings": False, "num_key_value_heads": 6}
+SCALED = {**CONFIG, "num_hidden_layers": 1, "head_dim": 8}
+LLAMA3 = {"low_freq_factor": 0.5, "high_freq_factor": 2, "original_max_position_embeddings": 16}
+SCALINGS = [
+    {"type": "linear", "factor": 2.5},
+    {"rope_type": "llama3", "factor": 8, **LLAMA3},
+    {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64},
+]
 WEIGHTS = tiny_llama.random_weights(CONFIG)
 
 
-@pytest.mark.parametrize(("config", "backend"), [(CONFIG, "graph"), (CONFIG, "numpy"), (UNTIED, "numpy")])
+@pytest.mark.parametrize(
+    ("config", "backend"),
+    [(CONFIG, "graph"), (CONFIG, "numpy"), (UNTIED, "numpy")]
+    + [({**SCALED, "rope_scaling": scaling}, "numpy") for scaling in SCALINGS],
+)
 def test_logits_of_padded_prompts_and_of_a_further_step(tmp_path, config, backend):
     weights = tiny_llama.random_weights(config)
     model = rf.load_llama(tiny_llama.write(tmp_path, config, weights))
@@ -48,7 +59,7 @@ def test_shards_and_the_newer_config_format(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert rf.llama_folder(str(tmp_path)) == tmp_path
     model = rf.load_llama(str(tmp_path))
-    assert model.layers[1].self_att.rope_base == 77
+    assert model.layers[1].self_att.rope_frequencies == pytest.approx([1, 77**-0.5])
     np.testing.assert_allclose(
         model.logits.weight.raw_tensor, WEIGHTS["model.embed_tokens.weight"].astype(float), atol=1e-6
     )
@@ -58,8 +69,9 @@ def test_shards_and_the_newer_config_format(tmp_path):
     ("change", "message"),
     [
         ({"model_type": "qwen2"}, "model_type = 'qwen2'"),
-        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "rope_type = 'llama3'"),
-        ({"rope_scaling": {"type": "linear", "factor": 2}}, "rope_type = 'linear'"),
+        ({"rope_scaling": {"rope_type": "longrope", "factor": 8}}, "rope_type = 'longrope'"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type = 'dynamic'"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "a positive number as 'low_freq_factor'"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor = 0.5"),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
         ({"attention_bias": True}, "attention_bias = True"),
@@ -92,7 +104,10 @@ def test_bad_files(tmp_path):
 
 
 def test_load_gives_logits_and_continuations_of_a_folder_that_is_gone_by_then(tmp_path):
-    config, words = {**UNTIED, "num_hidden_layers": 1}, ["end", *"abcdefghij"]
+    config, words = (
+        {**UNTIED, "num_hidden_layers": 1, "head_dim": 8, "rope_scaling": SCALINGS[2]},
+        ["end", *"abcdefghij"],
+    )
     weights = tiny_llama.random_weights(config)
     prompts = [[3, 1, 4], [2]]
     greedy = [tiny_llama.greedy(config, weights, prompt, 5) for prompt in prompts]

@@ -41,10 +41,30 @@ def write(folder, config, weights):
     return folder
 
 
+def rotations(config):
+    """The frequency of each pair of features, and the factor of what is turned. YaRN has its default settings."""
+    size, scaling = config["head_dim"], config.get("rope_scaling", {})
+    kind, factor = scaling.get("rope_type", scaling.get("type")), scaling.get("factor", 1)
+    plain = [config["rope_theta"] ** (-2 * pair / size) for pair in range(size // 2)]
+    if kind in (None, "linear"):
+        return np.array(plain) / factor, 1
+    turns = [scaling["original_max_position_embeddings"] * frequency / (2 * np.pi) for frequency in plain]
+    if kind == "llama3":
+        low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
+        kept = [min(max((count - low) / (high - low), 0), 1) for count in turns]
+    else:
+        last_fast = max(pair for pair, count in enumerate(turns) if count >= 32 or pair == 0)
+        first_slow = min(pair for pair, count in enumerate(turns) if count <= 1)
+        kept = [min(max((first_slow - pair) / (first_slow - last_fast), 0), 1) for pair in range(size // 2)]
+    mixed = [share * each + (1 - share) * each / factor for share, each in zip(kept, plain, strict=True)]
+    return mixed, 1 + 0.1 * np.log(factor) if kind == "yarn" else 1
+
+
 def logits(config, weights, tokens):
     """For one sequence: [tokens, vocabulary]."""
     size, count = config["head_dim"], len(tokens)
-    angles = np.arange(count)[:, None] * float(config["rope_theta"]) ** -(np.arange(0, size, 2) / size)
+    frequencies, amplitude = rotations(config)
+    angles = np.outer(np.arange(count), frequencies)
 
     def w(name):
         return weights[f"{name}.weight"].astype(float)
@@ -53,7 +73,7 @@ def logits(config, weights, tokens):
         return x / np.sqrt((x**2).mean(-1, keepdims=True) + config["rms_norm_eps"]) * w(name)
 
     def turned(head):
-        return (head[:, : size // 2] + 1j * head[:, size // 2 :]) * np.exp(1j * angles)
+        return (head[:, : size // 2] + 1j * head[:, size // 2 :]) * amplitude * np.exp(1j * angles)
 
     x = w("model.embed_tokens")[tokens]
     for at in (f"model.layers.{index}" for index in range(config["num_hidden_layers"])):

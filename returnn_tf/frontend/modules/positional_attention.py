@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import returnn_tf.frontend as rf
+from returnn_tf.base.errors import UserError
 from returnn_tf.frontend.modules.attention import CausalSelfAttention, SelfAttention, SelfAttentionBase, Span
 from returnn_tf.frontend.modules.linear import Linear
 from returnn_tf.frontend.modules.parts import divided, static_size
@@ -25,13 +27,17 @@ __all__ = [
 class _Rotary(SelfAttentionBase):
     """Turns features 2i and 2i + 1 of queries and keys by `position * rope_base ** (-2i / d)` (Su et al., 2021)."""
 
-    def __init__(self, *args: Any, rope_base: float = 1e4, **options: Any) -> None:
+    def __init__(
+        self, *args: Any, rope_base: float = 1e4, rope_frequencies: Sequence[float] | None = None, **options: Any
+    ) -> None:
         super().__init__(*args, **options)
-        self.rope_base = rope_base
-        divided(self.key_dim_per_head, 2, "halves for rotary attention")
+        self.rope_base, self.rope_frequencies = rope_base, rope_frequencies
+        pairs = divided(self.key_dim_per_head, 2, "halves for rotary attention").dimension
+        if rope_frequencies is not None and len(rope_frequencies) != pairs:
+            raise UserError(f"'rope_frequencies' has {len(rope_frequencies)} values, but a head has {pairs} pairs.")
 
     def _placed(self, x: rf.Tensor, axis: rf.Dim, past: rf.Dim) -> rf.Tensor:
-        return rotated(x, axis, past, self.key_dim_per_head, self.rope_base)
+        return rotated(x, axis, past, self.key_dim_per_head, self._frequencies())
 
     def _position_options(self, span: Span) -> dict[str, Any]:
         if span.past.size != 0:
@@ -39,6 +45,8 @@ class _Rotary(SelfAttentionBase):
         return {"frequencies": self._frequencies()}
 
     def _frequencies(self) -> list[float]:
+        if self.rope_frequencies is not None:
+            return list(map(float, self.rope_frequencies))
         size = static_size(self.key_dim_per_head, "key_dim")
         return [self.rope_base ** (-feature / size) for feature in range(0, size, 2)]
 
@@ -47,7 +55,8 @@ class RotaryPosSelfAttention(_Rotary, SelfAttention):
     """`SelfAttention` with rotary positions (Su et al., 2021).
 
     Features 2i and 2i + 1 of queries and keys are turned by `position * rope_base ** (-2i / d)`, where `d` is the size
-    of a head. Besides the arguments of `SelfAttentionBase` it takes `rope_base`, by default 10000.
+    of a head. Besides the arguments of `SelfAttentionBase` it takes `rope_base`, by default 10000. For scaled
+    positions, `rope_frequencies` gives the d / 2 factors of the position in place of these powers.
 
     Example:
         >>> time, model = rf.Dim(5, name="time"), rf.Dim(8, name="model")

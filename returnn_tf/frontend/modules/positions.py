@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
+
+import numpy as np
 
 import returnn_tf.frontend as rf
 from returnn_tf.base.errors import UserError
@@ -124,19 +126,21 @@ def relative_positional_encoding(
     return _cached(_relative_cache, key, compute)
 
 
-def rotated(x: rf.Tensor, spatial_dim: rf.Dim, past: rf.Dim, feat_dim: rf.Dim, base: float) -> rf.Tensor:
-    """`x` with each pair of neighbouring features turned by its position. The frames follow those of `past`."""
+def rotated(
+    x: rf.Tensor, spatial_dim: rf.Dim, past: rf.Dim, feat_dim: rf.Dim, frequencies: Sequence[float]
+) -> rf.Tensor:
+    """`x` with the n-th pair of neighbouring features turned by `position * frequencies[n]`, after the `past`."""
 
     def compute() -> tuple[rf.Tensor, rf.Tensor, rf.Tensor]:
         feature = rf.range_over_dim(feat_dim)
         side = 2 * (feature % 2) - 1
-        decay = 2 * math.log(base) / static_size(feat_dim, "feat_dim")
-        frequencies = rf.exp(rf.cast(feature // 2, x.dtype) * -decay) * rf.cast(side, x.dtype)
+        signed = rf.convert_to_tensor(np.outer(frequencies, [-1, 1]).ravel().astype(x.dtype), dims=[feat_dim])
         positions = _positions(spatial_dim, past.get_size_tensor_or_int())
-        angles = rf.combine_bc(rf.cast(positions, x.dtype), "*", frequencies)
+        angles = rf.combine_bc(rf.cast(positions, x.dtype), "*", signed)
         return rf.cos(angles), rf.sin(angles), feature - side
 
-    cos, signed_sin, neighbour = _cached(_rotary_cache, (spatial_dim, past, feat_dim, base, x.dtype), compute)
+    key = spatial_dim, past, feat_dim, tuple(frequencies), x.dtype
+    cos, signed_sin, neighbour = _cached(_rotary_cache, key, compute)
     return x * cos + rf.gather(x, indices=neighbour, axis=feat_dim) * signed_sin
 
 
