@@ -21,7 +21,7 @@ from returnn_tf.native_ops._rnnt import rnnt_best_path, rnnt_loss
 from returnn_tf.native_ops._sequence_attention import attention
 from returnn_tf.native_ops._softmax import best_labels, checked_labels, cross_entropy
 from returnn_tf.native_ops._update import UpdateRule, global_norm, update_parameters
-from returnn_tf.native_ops._windows import Windows, conv, max_pool
+from returnn_tf.native_ops._windows import Windows, conv, max_pool, packed_conv
 
 __all__ = [
     "Automata",
@@ -66,6 +66,7 @@ __all__ = [
     "lstm_layer",
     "lstm_step",
     "max_pool",
+    "packed_conv",
     "packed_lstm",
     "pointwise",
     "prune_beam",

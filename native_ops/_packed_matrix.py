@@ -29,7 +29,8 @@ class PackedMatrix:
     in the constructor: call it outside of loops. A row of a product depends on that row of the input alone.
 
     Args:
-        weights: [I, O] or, if `transposed`, [O, I], of a static shape.
+        weights: [I, O] or, if `transposed`, [O, I], of a static shape. A transposed filter [O, channels, taps] has
+            its inputs tap by tap, as `packed_conv` takes them.
         dtype: "auto" is bfloat16 if that holds every value exactly, and else float32. "int8" has a scale for each
             output.
         transposed: Whether the outputs come first in `weights`.
@@ -50,10 +51,12 @@ class PackedMatrix:
         self, weights: tf.Tensor, dtype: WeightsDtype = "auto", *, transposed: bool = False, keep: bool = False
     ) -> None:
         args = Arguments("PackedMatrix")
-        weights = args.floats("weights", weights, "O I" if transposed else "I O")
+        is_filter = transposed and tf.is_tensor(weights) and weights.shape.rank == 3
+        weights = args.floats("weights", weights, "O C P" if is_filter else "O I" if transposed else "I O")
         if not weights.shape.is_fully_defined():
             raise ValueError(f"PackedMatrix: weights has shape {weights.shape}, but must have a static one")
-        self.inputs, self.outputs = weights.shape[::-1] if transposed else weights.shape
+        shape = (weights.shape[0], weights.shape[1:].num_elements()) if is_filter else weights.shape
+        self.inputs, self.outputs = shape[::-1] if transposed else shape
         self._dtype, self._ops = weights.dtype, _library.ops_for(weights.dtype)
         kind = _number("dtype", dtype, WEIGHTS_DTYPES)
         if self._ops:
@@ -61,6 +64,7 @@ class PackedMatrix:
             self.words = self._ops.returnn_pack_matrix(weights, type=kind, transposed=transposed, keep=keep)
             self.words.set_shape([None])
         else:
+            weights = tf.reshape(tf.transpose(weights, [0, 2, 1]), shape) if is_filter else weights
             self.words, self._values = None, fallback.rounded(tf.transpose(weights) if transposed else weights, dtype)
 
     def values(self) -> tf.Tensor:

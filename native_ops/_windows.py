@@ -7,8 +7,9 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from returnn_tf.native_ops import _library
-from returnn_tf.native_ops._arguments import Arguments
-from returnn_tf.native_ops._gradients import register_gradients
+from returnn_tf.native_ops._arguments import Arguments, input_gradients
+from returnn_tf.native_ops._gradients import Gradients, attributes_of, register_gradients
+from returnn_tf.native_ops._packed_matrix import MatrixForm, PackedMatrix
 from returnn_tf.native_ops.fallbacks import windows as fallback
 
 
@@ -37,6 +38,7 @@ class Windows(NamedTuple):
 
 _FIELDS = Windows._fields[1:]
 _ATTRIBUTES = [*(f"{axis}_{field}" for axis in ("time", "width") for field in _FIELDS), "out_width"]
+_PACKED_ATTRIBUTES = ["taps", "stride", "before", "groups", "outputs"]
 
 
 @tf.autograph.experimental.do_not_convert
@@ -78,6 +80,49 @@ def conv(
 
 
 @tf.autograph.experimental.do_not_convert
+def packed_conv(
+    x: tf.Tensor,
+    weights: PackedMatrix,
+    bias: tf.Tensor | None,
+    time: Windows,
+    *,
+    groups: int = 1,
+    lengths: tf.Tensor | None = None,
+    real: tf.Tensor | None = None,
+) -> tf.Tensor:
+    """`conv` of `x` [B, T, C] over time alone, without dilation: [B, time.outputs, O]. The weights get no gradient.
+
+    Args:
+        x: The input.
+        weights: [time.taps * C / groups, O].
+        bias: [O].
+        time: The windows.
+        groups: How many groups of neighbouring channels are convolved apart.
+        lengths: As for `conv`.
+        real: As for `conv`.
+
+    Example:
+        >>> from returnn_tf import native_ops
+        >>> weights, time = native_ops.PackedMatrix(tf.ones([2, 1])), native_ops.Windows(outputs=3, taps=2, before=1)
+        >>> native_ops.packed_conv(tf.ones([1, 3, 1]), weights, None, time, lengths=[2]).numpy().ravel().tolist()
+        [1.0, 2.0, 1.0]
+    """
+    if time.dilation != 1:
+        raise ValueError(f"packed_conv: the dilation is {time.dilation}, but must be 1")
+    args = Arguments("packed_conv", O=weights.outputs)
+    x = args.floats("x", x, "B T C")
+    rest = args.floats_or_empty("bias", bias, "O"), *_frames(args, lengths, time, real)
+    values = time.taps, time.stride, time.before, groups, weights.outputs
+    attributes = dict(zip(_PACKED_ATTRIBUTES, map(int, values), strict=True))
+    if weights.words is None:
+        y = fallback.packed_conv(x, weights.values(), *rest, **attributes)
+    else:
+        y = _library.ops().returnn_packed_conv(x, weights.words, *rest, **attributes)
+    y.set_shape([x.shape[0], None if tf.is_tensor(time.outputs) else time.outputs, weights.outputs])
+    return y
+
+
+@tf.autograph.experimental.do_not_convert
 def max_pool(
     x: tf.Tensor, time: Windows, width: Windows, *, lengths: tf.Tensor | None = None, real: tf.Tensor | None = None
 ) -> tf.Tensor:
@@ -109,6 +154,18 @@ def _attributes(time: Windows, width: Windows) -> dict[str, int]:
 def _shaped(y: tf.Tensor, x: tf.Tensor, time: Windows, width: Windows, channels: int | None) -> tf.Tensor:
     y.set_shape([x.shape[0], None if tf.is_tensor(time.outputs) else time.outputs, width.outputs, channels])
     return y
+
+
+@tf.RegisterGradient("ReturnnPackedConv")
+def _packed_conv_gradient(op: tf.Operation, d_y: tf.Tensor) -> Gradients:
+    """By the fallback, since it serves only networks that differentiate in a forward pass."""
+    (x, words, bias, *frames), options = op.inputs, attributes_of(op, _PACKED_ATTRIBUTES)
+    shape = [options["taps"] * x.shape[-1] // options["groups"], options["outputs"]]
+    with tf.GradientTape() as tape:
+        tape.watch([x, bias])
+        y = fallback.packed_conv(x, MatrixForm("auto", False).unpack(words, shape), bias, *frames, **options)
+    d_x, d_bias = tape.gradient(y, [x, bias], d_y)
+    return input_gradients(op, tf.convert_to_tensor(d_x), None, d_bias, None, None, None)
 
 
 register_gradients(

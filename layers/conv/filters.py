@@ -49,9 +49,9 @@ def filter_windows(
 
     With `per_sequence`, each sequence is treated as if it were alone. Without, windows see the padded frames.
     """
-    slides, weights = _slides(windows), filter.with_last(*filter.dims[1::-1]).raw
+    slides, added = _slides(windows), bias and bias.raw_as([new_dim])
     x = Tensor(x.raw, x.dims, time_dim=slides[0].dim, feature_dim=ops.find_dim(x, channel_dim))
-    return nn.conv(x, weights, slides, new_dim, bias and bias.raw_as([new_dim]), groups=groups, use_mask=per_sequence)
+    return nn.conv(x, filter.raw, slides, new_dim, added, groups=groups, use_mask=per_sequence, transposed=True)
 
 
 @layer("pool_windows", whole_sequences=True)

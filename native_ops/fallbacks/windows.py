@@ -1,4 +1,4 @@
-"""`conv` and `max_pool` in stock ops, with the arguments of the native ones. They lay out all windows at once."""
+"""`conv`, `packed_conv` and `max_pool` in stock ops, with the native ones' arguments. They lay out all windows."""
 
 from __future__ import annotations
 
@@ -16,6 +16,18 @@ def conv(
     else:
         y = tf.einsum("bupvqc,pqc->buvc", windows, w[:, :, 0])
     return only_rows(biased(y, bias), real, feature_axes=2)
+
+
+def packed_conv(
+    x: tf.Tensor, w: tf.Tensor, bias: tf.Tensor, lengths: tf.Tensor, frames: tf.Tensor, real: tf.Tensor, **sizes: int
+) -> tf.Tensor:
+    slides = {f"time_{key}": sizes[key] for key in ("taps", "stride", "before")} | {"time_dilation": 1}
+    slides |= {"width_taps": 1, "width_stride": 1, "width_dilation": 1, "width_before": 0, "out_width": 1}
+    taps, groups, batch = sizes["taps"], sizes["groups"], tf.shape(x)[0]
+    windows = _windows(x[:, :, None], lengths, frames, 0, slides)
+    windows = tf.reshape(windows, [batch, frames, taps, groups, x.shape[-1] // groups])
+    y = tf.einsum("bupgc,pcgo->bugo", windows, tf.reshape(w, [taps, -1, groups, sizes["outputs"] // groups]))
+    return only_rows(biased(tf.reshape(y, [batch, frames, sizes["outputs"]]), bias), real)
 
 
 def max_pool(x: tf.Tensor, lengths: tf.Tensor, frames: tf.Tensor, real: tf.Tensor, **slides: int) -> tf.Tensor:

@@ -86,7 +86,22 @@ void set_output(const Call& call, const OwnedTensor& words) {
   checked([&](Status* status) { api()->SetOutput(call.context(), 0, words.get(), status); });
 }
 
+// A filter [O, channels, taps] as [O, taps, channels].
+std::vector<float> with_channels_last(const RtfPackMatrix& filter, int64_t taps) {
+  std::vector<float> reordered(filter.outputs * filter.inputs);
+  const int64_t channels = filter.inputs / taps;
+  for (int64_t row = 0; row < filter.outputs * filter.inputs; row += filter.inputs) {
+    for (int64_t channel = 0; channel < channels; ++channel) {
+      for (int64_t tap = 0; tap < taps; ++tap) {
+        reordered[row + tap * channels + channel] = filter.w[row + channel * taps + tap];
+      }
+    }
+  }
+  return reordered;
+}
+
 // A `w` of one axis is packed already: a variable may hold that in place of its matrix, to save memory.
+// A transposed one of three axes is a filter [O, channels, taps]. Its inputs go tap by tap.
 RtfStatus run_pack_matrix(const Call& call) {
   OwnedTensor source = first_input(call);
   Tensor* const handle = source.get();
@@ -97,10 +112,12 @@ RtfStatus run_pack_matrix(const Call& call) {
     set_output(call, words);
     return RTF_OK;
   }
-  if (api()->NumDims(handle) != 2) fail("w has ", api()->NumDims(handle), " axes, but must have 2");
   const bool transposed = call.flag("transposed"), keeps = call.flag("keep") && call.rows() > 0;
+  const bool is_filter = transposed && api()->NumDims(handle) == 3;
+  if (api()->NumDims(handle) != 2 && !is_filter) fail("w has ", api()->NumDims(handle), " axes, but must have 2");
+  const int64_t taps = is_filter ? api()->Dim(handle, 2) : 1;
   RtfPackMatrix args{
-      .inputs = api()->Dim(handle, transposed),
+      .inputs = api()->Dim(handle, transposed) * taps,
       .outputs = api()->Dim(handle, !transposed),
       .w = call.floats("w"),
       .transposed = transposed,
@@ -119,6 +136,8 @@ RtfStatus run_pack_matrix(const Call& call) {
     packing->args = args;
     packing->source = std::move(source);
     packing->context = call.context();
+    const std::vector<float> reordered = taps > 1 ? with_channels_last(args, taps) : std::vector<float>();
+    if (taps > 1) args.w = reordered.data();
     if (const RtfStatus status = rtf_pack_matrix(&args); status != RTF_OK) return status;
     if (keeps) {
       kept.add(packing);

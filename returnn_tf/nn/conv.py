@@ -12,8 +12,13 @@ import tensorflow as tf
 from returnn_tf import native_ops
 from returnn_tf.nn import kernels
 from returnn_tf.nn.frames import has_kernels, holds_lengths, needed_rows, row_mask
+from returnn_tf.nn.weights import packed, should_pack
 from returnn_tf.tensor import Dim, Tensor, current_run, ops
 from returnn_tf.tensor.gpu import builds_for_gpu
+from returnn_tf.tensor.hoisting import hoisted
+
+# Below this many weights, packing a filter in each call takes no time to speak of.
+_LARGE_FILTER = 2**16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,18 +63,23 @@ def conv(
     *,
     groups: int = 1,
     use_mask: bool = True,
+    transposed: bool = False,
 ) -> Tensor:
     """The convolution of `x`, whose features are the channels.
 
     Args:
         x: The input.
-        weights: [*window, inputs / groups, outputs].
+        weights: [*window, inputs / groups, outputs] or, if `transposed`, [outputs, inputs / groups, *window].
         slides: The window's way along each spatial axis.
         out_dim: The output channels. They come last in the result, after the new spatial dims.
         bias: [outputs].
         groups: How many groups of neighbouring channels are convolved apart.
         use_mask: Whether each sequence is treated as if it were alone. Without, windows see the padded frames.
+        transposed: Whether the outputs come first in `weights`.
     """
+    if _takes_packed_filter(x, weights, slides, out_dim, groups):
+        return _slide_natively(x, slides, _packed_kernel(weights, transposed, bias, groups), out_dim, use_mask)
+    weights = tf.transpose(weights, [*range(2, 2 + len(slides)), 1, 0]) if transposed else weights
     is_dense = groups == 1 and current_run().target.compute_dtype == tf.float32
     is_depthwise = groups == x.require_feature_dim().size == out_dim.size
     is_depthwise = is_depthwise and [(slide.stride, slide.dilation) for slide in slides] == [(1, 1)]
@@ -90,6 +100,29 @@ def conv(
 
     y = slide_over(x, slides, function, out_dim, use_mask=use_mask)
     return y if bias is None else y.with_raw(tf.nn.bias_add(y.raw, bias))
+
+
+def _takes_packed_filter(x: Tensor, weights: tf.Tensor, slides: Sequence[Slide], out_dim: Dim, groups: int) -> bool:
+    """Whether this is a large convolution along one axis without a gradient, whose groups fill a vector each."""
+    is_large = (weights.shape.num_elements() or 0) >= _LARGE_FILTER and (out_dim.size or 0) >= 16 * groups
+    is_plain = [slide.dilation for slide in slides] == [1] and current_run().target.compute_dtype == tf.float32
+    return is_large and is_plain and has_kernels(x) and _fits_kernels(x, slides) and should_pack(weights)
+
+
+def _packed_kernel(
+    weights: tf.Tensor, transposed: bool, bias: tf.Tensor | None, groups: int
+) -> Callable[..., tf.Tensor]:
+    """A kernel for `_slide_natively`."""
+    with hoisted(weights):
+        # The op that packs must not read a variable itself, which would then be given the packed form to hold.
+        filters = tf.identity(weights) if transposed else tf.reshape(weights, [-1, weights.shape[-1]])
+    matrix = packed(filters, transposed=transposed)
+
+    def kernel(raw: tf.Tensor, rows: Sequence[Dim], width: native_ops.Windows, **windows: Any) -> tf.Tensor:
+        y = native_ops.packed_conv(tf.squeeze(raw, 2), matrix, bias, **windows, groups=groups, real=needed_rows(rows))
+        return tf.expand_dims(y, 2)
+
+    return kernel
 
 
 def _conv_in_windows(

@@ -229,6 +229,50 @@ def test_second_derivatives_on_windows(rng, kind):
     check(*case, padding=padding, second=True)
 
 
+def packed_conv_case(rng, longest, groups, dtype="float32"):
+    taps, stride, inputs, outputs = map(int, rng.integers(1, [9, 4, 6, 40]))
+    time, lengths = Windows(-(-longest // stride), taps, stride, 1, int(rng.integers(-1, taps))), [longest, 0, 1, 2]
+    counts = [-(-length // stride) for length in lengths]
+    is_real = np.arange(time.outputs) < np.array(counts)[:, None]
+    filters = np.float32(rng.integers(-127, 128, (taps, inputs, groups * outputs)))
+    filters[0, 0] = 127  # so that each type of weights holds them exactly
+    if longest % 2:
+        matrix = native_ops.PackedMatrix(tf.constant(filters.T), dtype, transposed=True)
+    else:
+        matrix = native_ops.PackedMatrix(filters.reshape(taps * inputs, -1), dtype)
+
+    def function(x, bias):
+        real = is_real.ravel().astype("int32")
+        return native_ops.packed_conv(x, matrix, bias, time, groups=groups, lengths=lengths, real=real)[is_real]
+
+    def reference(x, bias):
+        sequences = zip(tf.unstack(x[:, :, None]), lengths, counts, strict=True)
+        windows = [windows_of(one[:n], time._replace(outputs=u), Windows(), 0)[:, 0, :, 0] for one, n, u in sequences]
+        parts = zip(tf.split(tf.concat(windows, 0), groups, -1), np.split(filters, groups, -1), strict=True)
+        return tf.concat([tf.tensordot(part, np.float64(weights), 2) for part, weights in parts], -1) + bias
+
+    arrays = [rng.normal(size=(4, longest, groups * inputs)), rng.normal(size=groups * outputs)]
+    return function, reference, arrays, (np.arange(longest) >= np.array(lengths)[:, None]).T
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
+def test_convolutions_with_a_packed_filter(variant, rng, dtype):
+    for longest, groups in [(2, 1), (23, 1), (24, 3), (401, 2), (700, 1)]:
+        function, reference, (x, bias), padding = packed_conv_case(rng, longest, groups, dtype)
+        found = function(np.float32(np.where(padding, np.nan, x.T).T), np.float32(bias))
+        np.testing.assert_allclose(found, reference(x, bias), atol=0.1 if dtype == "int8" else 1e-3)
+
+
+def test_gradients_pass_through_a_packed_filter(backend, rng):
+    *case, padding = packed_conv_case(rng, 9, 2)
+    check(*case, padding=padding)
+
+
+def test_a_packed_filter_must_fit_its_input(kernel):
+    with pytest.raises(tf.errors.InvalidArgumentError, match="matrix"):
+        native_ops.packed_conv(tf.ones([1, 4, 3]), native_ops.PackedMatrix(tf.ones([5, 2])), None, Windows(3, 2))
+
+
 def test_max_pooling_passes_nan_on_and_gives_a_tie_to_the_first(kernel, value_and_gradients):
     def pool(x):
         return native_ops.max_pool(x, Windows(outputs=2, taps=2, stride=2), Windows())
