@@ -16,7 +16,7 @@ from returnn_tf.datasets.audio.kaldi_sources import archive_member, command_outp
 from returnn_tf.datasets.audio.samples import Audio, converted, resampled_blocks
 from returnn_tf.datasets.audio.stores import Folder
 from returnn_tf.datasets.corpora.tables import AudioTable
-from returnn_tf.datasets.corpora.utterance import Effects, Utterance
+from returnn_tf.datasets.corpora.utterance import MAX_OVERSHOOT_SECONDS, Effects, Utterance
 
 __all__ = ["UtteranceReader", "open_local"]
 
@@ -99,10 +99,17 @@ class UtteranceReader:
             yield
 
     def _blocks(self, utterance: Utterance) -> Iterator[Audio]:
-        blocks = self._segment(utterance) if utterance.is_segment else self._whole(utterance)
+        is_part = utterance.is_segment and not (utterance.may_be_cut and self._is_cut_already(utterance))
+        blocks = self._segment(utterance) if is_part else self._whole(utterance)
         if utterance.channel is not None:
             blocks = (_channel_of(block, utterance) for block in blocks)
         return _with_effects(blocks, utterance.effects) if utterance.effects else blocks
+
+    def _is_cut_already(self, utterance: Utterance) -> bool:
+        """Whether the file has the length of the segment, and clearly not that of a recording which holds it."""
+        with self.open(utterance) as file:
+            difference = decoding.read_header(file).seconds - (utterance.seconds or 0)
+        return abs(difference) < min(utterance.start / 2, MAX_OVERSHOOT_SECONDS)
 
     def _whole(self, utterance: Utterance) -> Iterator[Audio]:
         with self.open(utterance) as file:

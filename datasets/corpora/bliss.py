@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from returnn_tf.base.errors import UserError, located
-from returnn_tf.datasets.corpora.manifests import check_span, refuse_duplicates
+from returnn_tf.datasets.corpora.manifests import check_span, refuse_duplicates, with_distinct_recordings
 from returnn_tf.datasets.corpora.utterance import Utterance, place
 from returnn_tf.datasets.rasr.bliss import read_segments
 
@@ -27,4 +27,4 @@ def read_bliss_corpus(path: str, *, needs_audio: bool) -> list[Utterance]:
             )
         )
     refuse_duplicates(utterances)
-    return utterances
+    return with_distinct_recordings(utterances, lambda each: each.tag.rpartition("/")[0])

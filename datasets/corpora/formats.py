@@ -8,6 +8,7 @@ import re
 
 from returnn_tf.base.errors import UserError
 from returnn_tf.base.files import PathLike, has_extension, read_head, require_file
+from returnn_tf.base.memory import collector_paused
 from returnn_tf.base.text import SPACES, decode
 from returnn_tf.datasets.corpora import tables
 from returnn_tf.datasets.corpora.bliss import read_bliss_corpus
@@ -40,6 +41,7 @@ def lists_transcripts(path: PathLike) -> bool:
     return "\t" in _head(path).partition("\n")[0]
 
 
+@collector_paused()
 def read_corpus(path: PathLike, *, needs_text: bool = False, needs_audio: bool = True) -> list[Utterance]:
     """The utterances of a corpus in its own order, and at least one.
 
@@ -66,9 +68,11 @@ def read_corpus(path: PathLike, *, needs_text: bool = False, needs_audio: bool =
             utterances = read_folder(path, needs_text=needs_text)
         case _:
             utterances = read_list(path, needs_text=needs_text, needs_audio=needs_audio)
+    if not utterances and not os.path.isdir(path):
+        raise UserError(f"{path!r} lists no audio files.")
     if not utterances:
-        hint = "Kaldi's features are not read: add 'wav.scp'." if _first_in(path, "feats.scp") else None
-        raise UserError(f"{path!r} has no audio files.", hint)
+        hint = "A Kaldi folder needs 'wav.scp'. Features are not read. For transcripts alone, name the file 'text'."
+        raise UserError(f"{path!r} has no audio files.", hint if _first_in(path, "feats.scp", "text") else None)
     if needs_text and (untranscribed := [each for each in utterances if each.text is None]):
         first, count = untranscribed[0], f"{len(untranscribed)} of {len(utterances)} have none"
         raise UserError(f"the utterance {first.tag!r} has no transcript; {count}.", where=first.where)

@@ -8,18 +8,21 @@ from __future__ import annotations
 import logging
 import os
 import re
-from collections.abc import Callable, Container, Iterator
+import sys
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
 from returnn_tf.base.errors import UserError
-from returnn_tf.base.text import SPACES, split_words, trim
+from returnn_tf.base.text import split_words, trim
 from returnn_tf.datasets.corpora.manifests import (
     AudioPaths,
     as_seconds,
+    as_transcript,
     at_line,
     check_span,
     numbered_lines,
     repeated_id,
+    rows_with_ids,
 )
 from returnn_tf.datasets.corpora.utterance import Storage, Utterance
 from returnn_tf.datasets.files.lists import examples
@@ -29,7 +32,6 @@ __all__ = ["read_kaldi_folder"]
 _log = logging.getLogger(__name__)
 
 _Value = TypeVar("_Value")
-_ROW = re.compile(f"[{SPACES}]*([^{SPACES}]+)[{SPACES}]*")
 _IN_ARCHIVE = re.compile(r"(.+):(\d{1,18})")
 _TO_THE_END = re.compile(r"-1(\.0*)?")
 _CHANNEL_OF_SIDE = {"A": 0, "B": 1, "a": 0, "b": 1, "1": 0, "2": 1}
@@ -56,7 +58,7 @@ def read_kaldi_folder(folder: str) -> list[Utterance]:
     paths = AudioPaths(scp)
     sources = _table(scp, lambda value, line: _source(value, line, paths))
     lengths = _optional_table(folder, "reco2dur", _duration)
-    sides = _optional_table(folder, "reco2file_and_channel", _file_and_side)
+    sides = _read_sides(os.path.join(folder, "reco2file_and_channel"), sources)
     if os.path.lexists(segments_file):
         manifest = segments_file
         segments = _table(manifest, lambda value, line: _segment(value, line, sources, lengths))
@@ -67,7 +69,7 @@ def read_kaldi_folder(folder: str) -> list[Utterance]:
         manifest = scp
         segments = {name: _Segment(name, 0.0, None, None, source.line) for name, source in sources.items()}
     known = segments, os.path.basename(manifest)
-    texts = _optional_table(folder, "text", lambda value, _: " ".join(split_words(value)), known)
+    texts = _optional_table(folder, "text", lambda value, _: as_transcript(value), known)
     speakers = _optional_table(folder, "utt2spk", _speaker, known)
     durations = _optional_table(folder, "utt2dur", _duration)
 
@@ -105,12 +107,18 @@ def read_kaldi_folder(folder: str) -> list[Utterance]:
     return utterances
 
 
+def _read_sides(path: str, recordings: Iterable[str]) -> dict[str, tuple[str, str | None]]:
+    """A recording that the file lacks would get both sides of a call, with the text of one."""
+    if not os.path.lexists(path):
+        return {}
+    sides = _table(path, _file_and_side)
+    if missing := [name for name in recordings if name not in sides]:
+        raise at_line(UserError(f"it lacks {len(missing)} recordings of 'wav.scp': {examples(missing)}."), path, 0)
+    return sides
+
+
 def _rows(path: str) -> Iterator[tuple[int, str, str]]:
-    """The number of each line, its first word, and the rest."""
-    for number, line in numbered_lines(path):
-        key = _ROW.match(line)
-        assert key
-        yield number, key[1], trim(line[key.end() :])
+    return rows_with_ids(numbered_lines(path), path)
 
 
 def _table(
@@ -154,7 +162,7 @@ def _segment(value: str, line: int, recordings: Container[str], lengths: dict[st
     fields = split_words(value)
     if len(fields) not in (3, 4) or (len(fields) == 4 and not re.fullmatch("[0-9]{1,4}", fields[3])):
         raise UserError(f"expected an id and then RECORDING START END [CHANNEL], found {value!r:.80} after the id.")
-    recording, start = fields[0], as_seconds(fields[1], "the start")
+    recording, start = sys.intern(fields[0]), as_seconds(fields[1], "the start")
     end = None if _TO_THE_END.fullmatch(fields[2]) else as_seconds(fields[2], "the end")
     if recording not in recordings:
         raise UserError(f"the recording {recording!r:.80} is not in 'wav.scp'.")
@@ -169,7 +177,7 @@ def _duration(value: str, line: int) -> float:
 def _speaker(value: str, line: int) -> str:
     if not value:
         raise UserError("the speaker is missing.")
-    return value
+    return sys.intern(value)
 
 
 def _file_and_side(value: str, line: int) -> tuple[str, str | None]:

@@ -13,6 +13,7 @@ from returnn_tf.datasets.corpora.manifests import (
     as_channel,
     as_name,
     as_seconds,
+    as_shared_name,
     as_transcript,
     at_line,
     check_span,
@@ -141,7 +142,7 @@ def _start_in_cut(supervision: _Entry, cut_seconds: float) -> float:
 
 
 def _speaker(supervision: _Entry) -> str | None:
-    return None if supervision.get("speaker") in (None, "") else as_name(supervision["speaker"], "'speaker'")
+    return None if supervision.get("speaker") in (None, "") else as_shared_name(supervision["speaker"], "'speaker'")
 
 
 def _utterance(
@@ -189,7 +190,7 @@ def _as_tuple(channel: _Channel) -> tuple[int, ...]:
 
 def _recording(entry: _Entry, paths: AudioPaths, manifest: str, line: int) -> _Recording:
     return _Recording(
-        as_name(entry.get("id"), "the recording's 'id'"),
+        as_shared_name(entry.get("id"), "the recording's 'id'"),
         [_source(source, paths) for source in _objects(entry, "sources")],
         as_seconds(entry.get("duration"), "the recording's 'duration'"),
         _effects(_objects(entry, "transforms")),
@@ -201,7 +202,7 @@ def _recording(entry: _Entry, paths: AudioPaths, manifest: str, line: int) -> _R
 def _source(entry: _Entry, paths: AudioPaths) -> _Source:
     if not (storage := _STORAGE.get(kind := as_name(entry.get("type"), "a source's 'type'"))):
         raise UserError(f"a source of the type {kind!r:.40} is not implemented.", _SAVE_AUDIO)
-    name = as_name(entry.get("source"), "'source'")
+    name = as_shared_name(entry.get("source"), "'source'")
     channels = _as_tuple(as_channel(entry.get("channels"), "'channels'"))
     return _Source(name if storage == "command" else paths(name), storage, channels)
 

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from typing import Any
 
 from returnn_tf.base.errors import UserError
 from returnn_tf.datasets.corpora.manifests import (
     AudioPaths,
     as_channel,
-    as_name,
     as_seconds,
+    as_shared_name,
     as_transcript,
     at_line,
     check_span,
     json_entries,
     refuse_duplicates,
+    tag_of_segment,
+    with_distinct_recordings,
 )
-from returnn_tf.datasets.corpora.utterance import Utterance
+from returnn_tf.datasets.corpora.utterance import Utterance, stem
 
 __all__ = ["read_nemo_manifest"]
 
@@ -27,7 +31,7 @@ _NOT_IMPLEMENTED = {
 
 
 def read_nemo_manifest(path: str) -> list[Utterance]:
-    """The tag is `audio_filepath`, followed by `@OFFSET` if that is not 0."""
+    """The tag is `audio_filepath`, followed by `@OFFSET` if that is not 0, and by `#CHANNEL` if one is chosen."""
     paths, utterances = AudioPaths(path), []
     for line, entry in json_entries(path):
         try:
@@ -35,7 +39,7 @@ def read_nemo_manifest(path: str) -> list[Utterance]:
         except UserError as error:
             raise at_line(error, path, line) from None
     refuse_duplicates(utterances)
-    return utterances
+    return with_distinct_recordings(utterances, lambda each: os.path.splitext(each.file)[0])
 
 
 def _utterance(entry: dict[str, Any], paths: AudioPaths, manifest: str, line: int) -> Utterance:
@@ -44,7 +48,7 @@ def _utterance(entry: dict[str, Any], paths: AudioPaths, manifest: str, line: in
             raise UserError(f"the key {key!r} is not implemented.", hint)
     if entry.get("_skipme"):
         raise UserError("the key '_skipme' is not implemented.", "Remove the lines that have it set.")
-    name = as_name(entry.get("audio_filepath"), "'audio_filepath'")
+    name = as_shared_name(entry.get("audio_filepath"), "'audio_filepath'")
     offset, duration = entry.get("offset"), entry.get("duration")
     start = 0.0 if offset is None else as_seconds(offset, "'offset'")
     # To NeMo, a duration of 0 means all the rest.
@@ -52,15 +56,17 @@ def _utterance(entry: dict[str, Any], paths: AudioPaths, manifest: str, line: in
     end = None if seconds is None else start + seconds
     check_span(start, end)
     speaker = entry.get("speaker", entry.get("speaker_id"))
+    channel = _channel(entry.get("channel_selector"))
     return Utterance(
-        f"{name}@{start}" if start else name,
+        tag_of_segment(name, start) + (f"#{channel}" if isinstance(channel, int) else ""),
         as_transcript(entry.get("text")),
         paths(name),
         start,
         end,
-        _channel(entry.get("channel_selector")),
-        None if speaker in (None, "") else as_name(speaker, "the speaker"),
+        channel,
+        None if speaker in (None, "") else as_shared_name(speaker, "the speaker"),
         seconds,
+        sys.intern(stem(name)),
         manifest=manifest,
         line=line,
     )

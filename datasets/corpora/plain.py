@@ -82,6 +82,8 @@ def has_audio_extension(name: str) -> bool:
 
 def tab_fields(line: str) -> list[str]:
     """Spreadsheets put some fields in quotes. Quotes that do not enclose a whole field are part of the text."""
+    if '"' not in line:
+        return list(map(trim, line.split("\t")))
     try:
         fields = next(csv.reader([line], "excel-tab", skipinitialspace=True, strict=True))
     except csv.Error:

@@ -12,7 +12,17 @@ from typing import Any
 from returnn_tf.base.errors import UserError, located
 from returnn_tf.base.files import has_extension, require_file
 from returnn_tf.base.json_text import read_json_object
-from returnn_tf.datasets.corpora.manifests import AudioPaths, as_name, as_seconds, as_transcript, refuse_duplicates
+from returnn_tf.datasets.corpora.manifests import (
+    START_COLUMNS,
+    TIME_COLUMNS,
+    AudioPaths,
+    as_name,
+    as_seconds,
+    as_transcript,
+    refuse_duplicates,
+    span_in_row,
+    tag_of_segment,
+)
 from returnn_tf.datasets.corpora.utterance import Utterance, place
 
 __all__ = ["AudioTable", "files_of_saved_dataset", "read_tables"]
@@ -61,27 +71,39 @@ class AudioTable:
             self._audio = "audio" if "audio" in columns else columns[0]
 
     def utterances(self) -> Iterator[Utterance]:
+        """The tag is the column `id`, or else the audio's path and start if no two rows share them, or else the row."""
         with self._errors() as pyarrow:
-            names = self._values(self._audio, "path")
+            types, kinds = dict(zip(self._schema.names, self._schema.types, strict=True)), pyarrow.types
+            paths = self._values(self._audio, "path")
             # A number as `id` counts rows or sentences, and is no name.
-            has_ids = "id" in self._schema.names and not pyarrow.types.is_integer(self._schema.field("id").type)
-            ids = self._values("id") if has_ids else names
-            texts, speakers, durations = (
-                next((self._values(name) for name in choices if name in self._schema.names), [None] * len(names))
-                for choices in (_TEXT_COLUMNS, _SPEAKER_COLUMNS, ["duration"])
+            id_columns = ["id"] if "id" in types and not kinds.is_integer(types["id"]) else []
+            ids, texts, speakers = (
+                next((self._values(name) for name in choices if name in types), [None] * len(paths))
+                for choices in (id_columns, _TEXT_COLUMNS, _SPEAKER_COLUMNS)
             )
-        for row, (tag, text, speaker, duration) in enumerate(zip(ids, texts, speakers, durations, strict=True)):
+            numbers = [name for name, kind in types.items() if kinds.is_floating(kind) or kinds.is_integer(kind)]
+            times = {name: self._values(name) for name in numbers if name in TIME_COLUMNS}
+        starts = next((values for name, values in times.items() if name in START_COLUMNS), [0] * len(paths))
+        has_names = all(paths) and len(set(zip(paths, starts, strict=True))) == len(paths)
+        for row, (path, tag, text, speaker) in enumerate(zip(paths, ids, texts, speakers, strict=True)):
             with located(f"{place(self.path, 0)}, row {row}"):
-                name = as_name(tag or f"{os.path.basename(self.path)}/{row}", "the id")
+                cells = {name: values[row] for name, values in times.items()}
+                start, end = span_in_row(cells)
+                seconds = end - start if end else None if start else cells.get("duration")
+                if not tag:
+                    tag = tag_of_segment(path, start) if has_names else f"{os.path.basename(self.path)}/{row}"
                 utterance = Utterance(
-                    name,
+                    as_name(tag, "the id"),
                     as_transcript(text),
                     self.path,
+                    start,
+                    end,
                     speaker=None if speaker is None else str(speaker),
-                    seconds=None if duration is None else as_seconds(duration, "'duration'"),
-                    recording=name,
+                    seconds=None if seconds is None else as_seconds(seconds, "'duration'"),
+                    recording=tag,
                     storage="table",
                     position=row,
+                    may_be_cut=True,
                     manifest=self.path,
                 )
             yield utterance

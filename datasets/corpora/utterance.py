@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from typing import Literal, NamedTuple
 
 from returnn_tf.base.errors import UserError
 from returnn_tf.base.text import split_words
 
-__all__ = ["MAX_OVERSHOOT_SECONDS", "Effects", "Storage", "Utterance", "outside_of_recording", "place"]
+__all__ = ["MAX_OVERSHOOT_SECONDS", "Effects", "Storage", "Utterance", "outside_of_recording", "place", "stem"]
 
 MAX_OVERSHOOT_SECONDS = 0.5
 """How far a segment may end after its recording, as Kaldi and Lhotse allow it."""
@@ -42,6 +41,7 @@ class Utterance(NamedTuple):
         storage: A plain "file", a Kaldi "archive", a shell "command", or a Parquet or Arrow "table".
         position: The byte in an archive, or the row in a table.
         effects: Changes to the samples.
+        may_be_cut: Whether a file that is as long as the segment is taken to be the segment, cut out already.
         manifest: The file that lists it, if there is one.
         line: The line in that file, or 0.
         source_manifest: The file that names its audio, if that is another one, such as `wav.scp`.
@@ -62,6 +62,7 @@ class Utterance(NamedTuple):
     storage: Storage = "file"
     position: int = 0
     effects: Effects | None = None
+    may_be_cut: bool = False
     manifest: str = ""
     line: int = 0
     source_manifest: str = ""
@@ -80,7 +81,7 @@ class Utterance(NamedTuple):
     @property
     def ctm_name(self) -> tuple[str, str]:
         """The first two columns of a CTM file: the recording or else the file's stem, and the side or else 1, 2, ..."""
-        name = self.recording or os.path.splitext(os.path.basename(self.file))[0]
+        name = self.recording or stem(self.file)
         return "_".join(split_words(name)), self.side or str(self.channel + 1 if isinstance(self.channel, int) else 1)
 
     @property
@@ -90,6 +91,12 @@ class Utterance(NamedTuple):
 
 def place(path: str, line: int) -> str:
     return f"file {path!r}" + (f", line {line}" if line else "")
+
+
+def stem(path: str) -> str:
+    """The file's name without its folder and extension. This is several times as fast as `pathlib`."""
+    name = path.rpartition("/")[2]
+    return name.rpartition(".")[0] or name
 
 
 def outside_of_recording(start: float, end: float | None, seconds: float | None) -> UserError:

@@ -54,7 +54,7 @@ def restore_allocator_settings() -> None:
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """A trace makes objects that nearly all stay, and Python's garbage collector would walk them again and again."""
+    """For work whose objects nearly all stay, as a trace's do. The garbage collector would walk them many times."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

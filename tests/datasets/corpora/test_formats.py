@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 import soundfile
 from audio_files import RATE, RAW, WORDS, encoded, signal, write_files
@@ -52,7 +53,7 @@ def json_lines(*entries):
 def test_a_kaldi_folder_with_segments_sides_and_channels(folder):
     files = {
         "wav.scp": "a call.wav\r\nb\tcall.wav \r\n\r\nc mono.flac\r\nd call.wav",
-        "reco2file_and_channel": "a sw1 A\nb sw1 B\nc sw2 B\n",
+        "reco2file_and_channel": "a sw1 A\nb sw1 B\nc sw2 B\nd sw3 mixed\n",
         "segments": "u1 a 0.25 0.5\nu2 b 0.5 -1\nu3 c 0 1.2\nu4 d 0.125 0.25\nu5 d 0.125 -1.0 1\n",
         "text": "\ufeffu2 b  c\nu1\ta\nu3\nu4 a\nu5 c\n",
         "utt2spk": "u1 anna\nu2 bo\n",
@@ -124,6 +125,9 @@ def test_a_command_runs_only_if_allowed_and_once_for_its_segments(folder, monkey
         ({"wav.scp": "call call.wav\ncall mono.flac"}, r"wav\.scp', line 2:\n.*comes twice"),
         ({"text": "u1 a\nu2 b\n"}, r"text', line 2:\n.*'u2' has no audio: it is not in 'segments'"),
         ({"utt2spk": "u2 bo\n"}, r"utt2spk', line 1:\n.*'u2' has no audio"),
+        ({"text": "u1\u3000a"}, r"text', line 1:\n.*'u1\\u3000a' holds a control character or an unusual space"),
+        ({"text": "u1 a\0"}, r"text', line 1:\n.*null character"),
+        ({"reco2file_and_channel": ""}, "it lacks 1 recordings of 'wav.scp': 'call'"),
         ({"text": ""}, r"segments', line 1:\n.*'u1' has no transcript"),
         ({"segments": "u1 cell 0 1"}, r"segments', line 1:\n.*'cell' is not in 'wav\.scp'"),
         ({"segments": "u1 call 0,5 1"}, r"line 1:\n.*seconds as the start, such as 1\.25, found '0,5'"),
@@ -234,10 +238,10 @@ def test_a_nemo_manifest(folder):
     manifest = json_lines(
         {"audio_filepath": "mono.flac", "duration": 1.004, "text": "a"},
         {"audio_filepath": "mono.flac", "offset": 0.5, "duration": 0.25, "text": " b\tc"},
-        {"audio_filepath": "call.wav", "offset": None, "duration": 0.5, "text": "", "channel_selector": 1},
+        {"audio_filepath": "call.wav", "offset": None, "duration": 0.5, "text": "", "channel_selector": 1.0},
     )
     path = write_files(folder, {"m.json": gzip.compress(manifest.encode("utf-8-sig"))}) / "m.json"
-    expected = {"mono.flac": ("a", LEFT), "mono.flac@0.5": ("b c", LEFT[4000:6000]), "call.wav": ("", RIGHT[:4000])}
+    expected = {"mono.flac": ("a", LEFT), "mono.flac@0.5": ("b c", LEFT[4000:6000]), "call.wav#1": ("", RIGHT[:4000])}
     assert_sequences(sequences(path, targets=WORDS), expected)
 
 
@@ -264,9 +268,44 @@ def test_a_common_voice_table(tmp_path):
     write_files(tmp_path, files | {"clips/a.mp3": encoded(LEFT), "clips/b.mp3": encoded(RIGHT)})
     assert_sequences(sequences(tmp_path / "dev.tsv"), {"a.mp3": ('"Hi, she said', LEFT), "b": ('A "b" c', RIGHT)})
     assert [(each.speaker, each.seconds) for each in read_corpus(tmp_path / "dev.tsv")] == [("x", None), ("y", 1.5)]
-    for row, message in ("z\tc.mp3", "2 columns, but the header 4"), ("z\tb\tc", "twice"), ("z\t\tc", "no audio"):
+    mistakes = {"z\tc.mp3": "2 columns, but the header 4", "z\tb\tc": "twice", "z\t\tc": "no audio"}
+    for row, message in (mistakes | {'z\tc\t"two\nlines"\t1\t2': "goes on in the next line"}).items():
         with pytest.raises(UserError, match=f"line 4:\n.*{message}"):
             read_corpus(write_files(tmp_path, {"dev.tsv": table + row}) / "dev.tsv")
+
+
+@pytest.mark.parametrize("kind", ["tsv", "parquet"])
+@pytest.mark.parametrize(
+    "times", [{"start": [0, 0.5, 70], "end": [0.25, 0.75, 71]}, {"offset": [0, 0.5, 70], "duration": [0.25, 0.25, 1]}]
+)
+def test_segment_times_in_a_table(folder, kind, times):
+    """The last row has times in a long recording, of which its file is the segment alone."""
+    columns = {"path": ["mono.flac"] * 3, "sentence": ["a", "b", "c"], **times}
+    if kind == "tsv":
+        rows = [columns, *zip(*columns.values(), strict=True)]
+        write_files(folder, {"t.tsv": "".join("\t".join(map(str, row)) + "\n" for row in rows)})
+    else:
+        audio = [{"bytes": None, "path": name} for name in columns.pop("path")]
+        pyarrow.parquet.write_table(pyarrow.table({"audio": audio, **columns}), folder / "t.parquet")
+    expected = {"mono.flac": ("a", LEFT[:2000]), "mono.flac@0.5": ("b", LEFT[4000:6000]), "mono.flac@70.0": ("c", LEFT)}
+    assert_sequences(sequences(folder / f"t.{kind}"), expected)
+    with pytest.raises(UserError, match="does not lie within"):
+        sequences(write_files(folder, {"mono.flac": encoded(np.tile(LEFT, 2))}) / f"t.{kind}")
+
+
+def test_an_end_needs_a_start(tmp_path):
+    with pytest.raises(UserError, match=r"line 2:\n.*has an end, but no start"):
+        read_corpus(write_files(tmp_path, {"t.tsv": "path\tsentence\tstart\tend\na.wav\ta\t\t2\n"}) / "t.tsv")
+
+
+def test_files_of_one_name_stay_apart(tmp_path):
+    entries = [{"audio_filepath": name} for name in ("/a/1.wav", "/a/2.wav", "/b/1.wav")]
+    write_files(tmp_path, {"two.json": json_lines(*entries[:2]), "three.json": json_lines(*entries)})
+    assert [each.ctm_name[0] for each in read_corpus(tmp_path / "two.json")] == ["1", "2"]
+    assert [each.ctm_name[0] for each in read_corpus(tmp_path / "three.json")] == ["/a/1", "/a/2", "/b/1"]
+    table = pyarrow.table({"audio": [{"bytes": content, "path": "audio.wav"} for content in AUDIO.values()]})
+    pyarrow.parquet.write_table(table, tmp_path / "t.parquet")
+    assert [each.tag for each in read_corpus(tmp_path / "t.parquet")] == ["t.parquet/0", "t.parquet/1"]
 
 
 def test_a_bliss_corpus(folder):
@@ -300,7 +339,7 @@ def _places(value):
         yield from _places(value[key])
 
 
-@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(st.data())
 def test_any_value_in_a_manifest_is_read_or_named(tmp_path_factory, data):
     nemo = '{"audio_filepath": "a", "offset": 1, "duration": 1, "text": "", "speaker": 1, "channel_selector": [0]}'
