@@ -73,7 +73,9 @@ def test_long_lines_and_odd_characters_count(run, tmp_path):
 
 
 def test_nothing_is_overwritten(run, tmp_path):
-    assert "exists already" in run("data", "--type=char", output="plain.txt")
+    assert "--overwrite" in run("data", "--type=char", output="plain.txt")
+    assert "input" in run("plain.txt", "--type=char", "--overwrite", output="plain.txt")
+    assert "input" in run("data", "--type=char", "--overwrite", output="data/text")
     assert (tmp_path / "plain.txt").read_bytes() == FILES["plain.txt"].encode()
 
 
@@ -84,6 +86,7 @@ def test_nothing_is_overwritten(run, tmp_path):
         ("a.txt", "a\nb\0", "line 2:\n  this is not text"),
         pytest.param("a.txt", "a" * 10001, "line 1:\n  it has more than 10,000 characters", id="long"),
         ("a.jsonl", '{"text": "a"}', "no corpus of a known format"),
+        ("a.txt", "u1 a\nu2\u00a0b\n", "line 2:\n  the id 'u2\\xa0b' holds"),
         ("text", "anna yes\nbo no\n", "--format kaldi"),
     ],
 )

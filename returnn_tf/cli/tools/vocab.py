@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import itertools
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from typing import Any
 
@@ -15,11 +14,9 @@ from returnn_tf.base.files import has_extension
 from returnn_tf.base.log import log
 from returnn_tf.base.outputs import atomic_path, claimed, write_text
 from returnn_tf.base.text import split_words
-from returnn_tf.cli.tools.common import run
-from returnn_tf.datasets.corpora import read_corpus
-from returnn_tf.datasets.corpora.formats import lists_transcripts
-from returnn_tf.datasets.corpora.manifests import at_line, numbered_lines
-from returnn_tf.datasets.corpora.text_files import first_words, starts_with_ids
+from returnn_tf.cli.tools.common import add_overwrite_flag, run
+from returnn_tf.datasets.corpora.manifests import at_line
+from returnn_tf.datasets.corpora.text_files import SOURCE_FORMATS, read_sentences
 from returnn_tf.datasets.corpora.utterance import place
 from returnn_tf.datasets.text.cleaners import get_post_processor
 from returnn_tf.datasets.vocabulary import training
@@ -27,26 +24,28 @@ from returnn_tf.datasets.vocabulary import training
 __all__ = ["main"]
 
 _SUBWORDS = "bpe", "unigram"
-_LINES_TO_JUDGE = 1000
-_STRUCTURED = ".json", ".jsonl", ".json.gz", ".jsonl.gz", ".csv", ".tsv", ".py", ".xml", ".yaml"
 
 
 def main(words: Sequence[str] | None = None, prog: str | None = None) -> int:
     parser = argparse.ArgumentParser(prog=prog, description=__doc__)
     add = parser.add_argument
     add("sources", nargs="+", metavar="SOURCE", help="a corpus, Kaldi's `text`, or a file with a sentence on each line")
-    add("--output", required=True, metavar="FILE", help="a new file")
+    add("--output", required=True, metavar="FILE", help="the file to write")
     add("--type", choices=[*_SUBWORDS, "char", "word"], default="bpe", help="default: bpe")
     add("--size", type=int, metavar="N", help="the number of labels (default for char and word: all)")
     add("--symbols", nargs="+", default=[], metavar="WORD", help="labels that stay whole, such as [noise]")
     add("--clean", action="append", metavar="NAME", help="a cleaner of transcripts, such as lowercase; may be repeated")
-    add("--format", choices=["corpus", "kaldi", "lines"], help="of the sources, where the content does not tell it")
+    add("--format", choices=SOURCE_FORMATS, help="of the sources, where the content does not tell it")
+    add_overwrite_flag(parser)
     return run(parser, _make_vocabulary, words)
 
 
 def _make_vocabulary(arguments: argparse.Namespace) -> None:
     _check(arguments)
-    with claimed(arguments.output, inputs=arguments.sources), redirect_stdout(sys.stderr):
+    with (
+        claimed(arguments.output, overwrite=arguments.overwrite, inputs=arguments.sources),
+        redirect_stdout(sys.stderr),
+    ):
         text = _read(arguments)
         options, size = _write(text, arguments)
         log.info("Wrote %d labels, from %d words of text, to %s.", size, text.words.total(), arguments.output)
@@ -64,9 +63,6 @@ def _check(arguments: argparse.Namespace) -> None:
                 raise UserError(f"--symbols takes words that are not labels already, and not {symbol!r}.")
         if not arguments.output or has_extension(arguments.output, ".pkl", ".pkl.gz"):
             raise UserError(f"--output must name a file, and no pickle, not {arguments.output!r}.")
-    if os.path.isfile(arguments.output) and os.path.getsize(arguments.output):
-        hint = "Choose another name: a model that was trained with that vocabulary needs it."
-        raise UserError("it exists already.", hint, f"output file {arguments.output!r}")
 
 
 def _read(arguments: argparse.Namespace) -> training.TrainingText:
@@ -75,7 +71,7 @@ def _read(arguments: argparse.Namespace) -> training.TrainingText:
     text = training.TrainingText()
     for source in arguments.sources:
         num_words = text.words.total()
-        for line, sentence in _sentences(source, arguments.format):
+        for line, sentence in read_sentences(source, arguments.format):
             try:
                 text.add(clean(sentence))
             except UserError as error:
@@ -83,32 +79,6 @@ def _read(arguments: argparse.Namespace) -> training.TrainingText:
         if text.words.total() == num_words:
             raise UserError("it has no words.", where=place(source, 0))
     return text
-
-
-def _sentences(path: str, format: str | None) -> Iterator[tuple[int, str]]:
-    """Each with its line, or with 0."""
-    if format == "corpus" or (format is None and lists_transcripts(path)):
-        return ((0, each.text or "") for each in read_corpus(path, needs_text=True, needs_audio=False))
-    lines = numbered_lines(path)
-    head = list(itertools.islice(lines, _LINES_TO_JUDGE))
-    lines = itertools.chain(head, lines)
-    if (format or _format_of_text(path, [line for _, line in head])) == "lines":
-        return lines
-    log.info("%s: the first word of each line is taken for an id.", path)
-    return ((number, " ".join(split_words(line)[1:])) for number, line in lines)
-
-
-def _format_of_text(path: str, lines: list[str]) -> str:
-    if has_extension(path, *_STRUCTURED):
-        hint = "If each line is a plain sentence, add --format lines."
-        raise UserError("this is no corpus of a known format.", hint, place(path, 0))
-    if starts_with_ids(lines):
-        return "kaldi"
-    firsts = first_words(lines)
-    if firsts and len(set(firsts)) == len(firsts) and (os.path.basename(path) == "text" or "".join(firsts).isdigit()):
-        message = f"cannot tell whether its lines start with ids or with words: {firsts[0]!r:.40}."
-        raise UserError(message, "Add --format kaldi for ids, or --format lines.", place(path, 0))
-    return "lines"
 
 
 def _write(text: training.TrainingText, arguments: argparse.Namespace) -> tuple[dict[str, Any], int]:
