@@ -14,9 +14,8 @@ from returnn_tf.base.errors import UserError, located
 from returnn_tf.base.text import split_words, trim
 from returnn_tf.datasets.corpora import Utterance
 from returnn_tf.datasets.corpora.text_files import first_words, starts_with_ids
-from returnn_tf.datasets.corpora.utterance import place
+from returnn_tf.datasets.corpora.utterance import place, stem
 from returnn_tf.datasets.files.lists import examples
-from returnn_tf.datasets.vocabulary.joining import SPACE_MARK
 from returnn_tf.scoring.files import TextFile, TimedWord
 from returnn_tf.scoring.words import normalized
 
@@ -106,18 +105,13 @@ def _kind_of_text(file: TextFile, other: TextFile, flag: str) -> str:
     if not firsts:
         return "kaldi" if other.format != "lines" and not file.lines else "lines"
     distinct = set(firsts)
-    ids = {*other.by_id, *(name for name, _ in other.timed_words), *map(_stem, other.by_id)}
-    if 2 * len(ids & distinct) > len(firsts) or distinct <= ids:
-        return "kaldi"
-    if 10 * len(distinct) <= 9 * len(firsts) and len(firsts) - len(distinct) > 1:  # Too many repeat, for ids.
-        return "lines"
-    if other.format in ("text", "lines"):
-        is_plain = not _may_have_ids(file.lines, other)
-    else:
-        words = (word.text for words in other.timed_words.values() for word in words)
-        vocabulary = _vocabulary([*other.by_id.values(), *words])
-        is_plain = 2 * sum(SPACE_MARK in first or _vocabulary([first]) <= vocabulary for first in firsts) >= len(firsts)
-    if is_plain:
+    ids = {*other.by_id, *(name for name, _ in other.timed_words), *map(stem, other.by_id)}
+    shared = ids & distinct
+    if 2 * len(shared) > min(len(firsts), len(other.by_id or other.timed_words)) or distinct <= ids:
+        # A clip may be named by the word that is said in it.
+        if 2 * len(shared.intersection(first_words(list(other.by_id.values())))) <= len(shared):
+            return "kaldi"
+    elif not _may_have_ids(file.lines, other):
         return "lines"
     message = f"cannot tell whether its lines start with ids or with words: {examples(firsts)}."
     raise UserError(message, f"Add {flag} kaldi for ids, or {flag} lines.", place(file.path, 0))
@@ -125,18 +119,19 @@ def _kind_of_text(file: TextFile, other: TextFile, flag: str) -> str:
 
 def _may_have_ids(lines: list[str], other: TextFile) -> bool:
     """Whether the first words are numbers, could be the ids of the other file too, or stand before its first words."""
-    firsts, others = first_words(lines), first_words(other.lines)
+    partners = other.lines or list(other.by_id.values())
+    firsts, others = first_words(lines), first_words(partners)
     if len(set(firsts)) < len(firsts):
         return False
     if other.format == "text" and (set(firsts) <= set(others) or set(others) <= set(firsts)) and others:
         return True
-    rows = [(split_words(line), split_words(partner)[:1]) for line, partner in zip(lines, other.lines, strict=False)]
+    rows = [(split_words(line), split_words(partner)[:1]) for line, partner in zip(lines, partners, strict=False)]
     num_equal, num_shifted = (sum(words[at : at + 1] == start for words, start in rows if start) for at in (0, 1))
     return num_shifted > max(num_equal, len(rows) / 2) or (not num_equal and all(map(str.isdigit, firsts)))
 
 
-def _vocabulary(texts: Iterable[str]) -> set[str]:
-    return set(normalized(split_words(" ".join(texts)), ignore_case=True, ignore_punctuation=True))
+def _word_set(text: str) -> set[str]:
+    return set(normalized(split_words(text), ignore_case=True, ignore_punctuation=True))
 
 
 # By line
@@ -167,19 +162,18 @@ def _are_numbered_in_order(ids: Iterable[str]) -> bool:
 
 def _refuse_other_order(pairs: list[Pair], path: str) -> None:
     """The order is wrong if most hypotheses are unlike their own reference, and each much like another one."""
-    expected, found = (
-        [_vocabulary([pair.reference]) for pair in pairs],
-        [_vocabulary([pair.hypothesis]) for pair in pairs],
-    )
-    rows = [row for row, words in enumerate(found) if words]
-    rows = rows[:: max(len(rows) // _LINES_TO_COMPARE, 1)]
-    unlike = [row for row in rows if _likeness(found[row], expected[row]) < _UNLIKE]
+    rows = [row for row, pair in enumerate(pairs) if trim(pair.hypothesis)]
+    found = {row: _word_set(pairs[row].hypothesis) for row in rows[:: max(len(rows) // _LINES_TO_COMPARE, 1)]}
+    unlike = [row for row, words in found.items() if _likeness(words, _word_set(pairs[row].reference)) < _UNLIKE]
+    if 2 * len(unlike) <= len(found):
+        return
+    expected = [_word_set(pair.reference) for pair in pairs]
     moves = {}  # by the reference, so that a poor model which says one thing over and over counts once
-    for row in unlike if 2 * len(unlike) > len(rows) else ():
+    for row in unlike:
         likeness = [_likeness(found[row], words) for words in expected]
         if max(likeness) >= _ALIKE:
             moves[likeness.index(max(likeness))] = row
-    if len(moves) > max(len(rows) / 2, 1):
+    if len(moves) > max(len(found) / 2, 1):
         other, row = next(iter(moves.items()))
         message = f"it seems to be in another order: hypothesis {row + 1} is like reference {other + 1}."
         hint = "Give both sides ids. If the order is right, add --hyps-format or --refs-format lines."
@@ -187,7 +181,7 @@ def _refuse_other_order(pairs: list[Pair], path: str) -> None:
 
 
 def _likeness(words: set[str], others: set[str]) -> float:
-    return len(words & others) / len(words | others)
+    return len(words & others) / max(len(words | others), 1)
 
 
 # By id
@@ -201,7 +195,7 @@ def _by_id(references: TextFile, found: dict[str, str]) -> tuple[str, dict[str, 
     namings: list[tuple[str, Callable[[str], str], Iterable[tuple[str, str]]]] = [
         ("audio file", os.path.realpath, ((os.path.realpath(each.file), each.tag) for each in utterances)),
         ("recording", str, ((each.ctm_name[0], each.tag) for each in utterances)),
-        ("file name", _stem, ((name, name) for name in references.by_id if not utterances)),
+        ("file name", stem, ((name, name) for name in references.by_id if not utterances)),
     ]
     for method, key_of, named in namings:
         entries, keys = list(named), list(map(key_of, found))
@@ -209,10 +203,6 @@ def _by_id(references: TextFile, found: dict[str, str]) -> tuple[str, dict[str, 
         if len(ids) == len(entries) and len(set(keys)) == len(keys) and not ids.keys().isdisjoint(keys):
             return method, {ids.get(key, name): text for key, (name, text) in zip(keys, found.items(), strict=True)}
     return "id", found
-
-
-def _stem(path: str) -> str:
-    return os.path.splitext(os.path.basename(path))[0]
 
 
 # By time
@@ -235,8 +225,8 @@ def _by_time(references: TextFile, hypotheses: TextFile) -> dict[str, str]:
     for utterance in references.utterances.values():
         name, channel = utterance.ctm_name
         recordings.setdefault(name, {}).setdefault(channel, []).append(utterance)
-    stems = Counter(map(_stem, recordings))
-    by_stem = {_stem(name): channels for name, channels in recordings.items() if stems[_stem(name)] == 1}
+    stems = Counter(map(stem, recordings))
+    by_stem = {stem(name): channels for name, channels in recordings.items() if stems[stem(name)] == 1}
     num_channels, found = Counter(name for name, _ in hypotheses.timed_words), dict[str, str]()
     for (name, channel), words in hypotheses.timed_words.items():
         channels = recordings.get(name) or ({} if name in references.by_id else by_stem.get(name, {}))

@@ -13,7 +13,7 @@ import numpy as np
 
 from returnn_tf.base.errors import UserError
 
-__all__ = ["MAX_CHARACTERS", "RESAMPLES", "Counts", "Step", "align", "bleu", "confidence_interval"]
+__all__ = ["MAX_CHARACTERS", "RESAMPLES", "Counts", "Step", "align", "bleu", "character_counts", "confidence_interval"]
 
 MAX_CHARACTERS = 500_000
 """Of one text: about ten hours of speech. The time of an alignment grows with the square of that."""
@@ -45,16 +45,24 @@ class Counts(NamedTuple):
 
 
 def align(reference: Sequence[str], hypothesis: Sequence[str]) -> list[Step]:
-    """An alignment with the fewest edits, of words or of the characters of two strings."""
-    # The tokens are ours: jiwer's own transforms would split at other white space.
-    output = _library("jiwer").process_words([list(reference)], [list(hypothesis)], list, list)
+    """An alignment with the fewest edits."""
     return [
         step
-        for chunk in output.alignments[0]
+        for chunk in _edits(reference, hypothesis).alignments[0]
         for step in itertools.zip_longest(
             reference[chunk.ref_start_idx : chunk.ref_end_idx], hypothesis[chunk.hyp_start_idx : chunk.hyp_end_idx]
         )
     ]
+
+
+def character_counts(reference: str, hypothesis: str) -> Counts:
+    edits = _edits(reference, hypothesis)
+    return Counts(len(reference), edits.substitutions, edits.deletions, edits.insertions)
+
+
+def _edits(reference: Sequence[str], hypothesis: Sequence[str]) -> Any:
+    # The tokens are ours: jiwer's own transforms would split at other white space.
+    return _library("jiwer").process_words([list(reference)], [list(hypothesis)], list, list)
 
 
 def confidence_interval(counts: Sequence[Counts], seed: int) -> tuple[float, float] | None:

@@ -9,9 +9,10 @@ from typing import Any
 from rich.cells import cell_len
 
 from returnn_tf.base.errors import UserError
+from returnn_tf.base.memory import collector_paused
 from returnn_tf.datasets.files.lists import examples
 from returnn_tf.scoring.matching import Matching
-from returnn_tf.scoring.measures import MAX_CHARACTERS, Counts, Step, align, bleu, confidence_interval
+from returnn_tf.scoring.measures import MAX_CHARACTERS, Counts, Step, align, bleu, character_counts, confidence_interval
 from returnn_tf.scoring.words import as_words, normalized
 
 __all__ = ["as_text", "score"]
@@ -19,6 +20,7 @@ __all__ = ["as_text", "score"]
 _WIDTH = 100
 
 
+@collector_paused()
 def score(
     matching: Matching, *, ignore_case: bool, ignore_punctuation: bool, seed: int, bleu_tokenizer: str
 ) -> dict[str, Any]:
@@ -35,7 +37,7 @@ def score(
     references, hypotheses = list(map(" ".join, expected)), list(map(" ".join, found))
     alignments = list(map(align, expected, found))
     words = list(map(Counts.of, alignments))
-    characters = [Counts.of(steps) for steps in map(align, references, hypotheses)]
+    characters = list(map(character_counts, references, hypotheses))
     confusions = Counter(step for steps in alignments for step in steps if step[0] != step[1])
     return {
         "wer": _error_rate(words, seed),

@@ -6,7 +6,7 @@ import sys
 import unicodedata
 
 from returnn_tf.base.log import log
-from returnn_tf.base.text import split_words
+from returnn_tf.base.text import split_words, trim
 from returnn_tf.datasets.vocabulary.joining import SPACE_MARK, join_bpe, join_sentence_pieces, spell_piece
 
 __all__ = ["as_words", "normalized"]
@@ -26,8 +26,8 @@ def as_words(texts: list[str], name: str) -> list[list[str]]:
 
 
 def _words(text: str) -> list[str]:
-    words = list(map(sys.intern, split_words(text)))
-    return words[:-1] if words[-1:] == ["</s>"] else words
+    """A vocabulary of characters puts no space before the end label."""
+    return list(map(sys.intern, split_words(trim(text).removesuffix("</s>"))))
 
 
 def normalized(words: list[str], *, ignore_case: bool, ignore_punctuation: bool) -> list[str]:

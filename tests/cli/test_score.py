@@ -18,7 +18,7 @@ CORPUS = {
 }
 LINES = "the cat sat down\na dog ran\nthe end\n"
 HEARD = {"u1": "the hat sat down", "u2": "a dog ran off", "u3": ""}
-CTM = """;; made by hand
+CTM = """;; a comment
 rec A 3.0 0.2 a 0.9
 rec A 0.1 0.2 the
 rec A 0.4 0.2 hat
@@ -32,6 +32,8 @@ rec A 7.0 0.2 off
 HYPOTHESES = {
     "txt": "the hat sat down\na dog ran off\n\n",
     "pieces": "▁the ▁h at ▁sat ▁down\n▁a ▁dog ▁ran ▁off </s>\n\n\n",
+    "n-best": "[(-1.5, 'the hat sat down'), (-2.0, 'a')]\n[(float('-inf'), 'a dog ran off</s>')]\n[(-1e-05, '')]\n",
+    "one layer": repr({tag: {"output": text} for tag, text in HEARD.items()}),
     "kaldi": "u3\r\nu2\ta dog ran off\r\nu1 the hat sat down",
     "py": "{\n'u2': [(-1.5, 'a do@@ g ran off'), (-2, 'a')],\n'u1': 'the hat sat down',\n'u3': '',\n}\n",
     "json": json.dumps([{"id": tag, "text": text, "words": []} for tag, text in HEARD.items()], indent=1),
@@ -122,6 +124,7 @@ def test_missing_and_extra_hypotheses(run):
         ("data", '[{"id": "u1"}]', "expected an object with 'id' and 'text'"),
         ("data", "{'u1': __import__('os').getpid()}", "expected plain data"),
         ("data", '{"audio_filepath": "x.wav", "text": "a", "pred_text": "b"}', "this is a corpus"),
+        ("data", "[(0.0, 'a')]\n[(0.0, 'b'\n", "line 2:\n  this is not a Python literal"),
         ("u1\n", "u1 a\n", "no words"),
         pytest.param("u1 a\n", "u1 " + "a" * 500001, "more than 500,000 characters", id="long"),
     ],
@@ -134,6 +137,24 @@ def test_a_flag_settles_the_doubt(run):
     texts = "anna yes\nbo no\n", "anna yes\nbo so\n"
     assert counts(run(*texts, "--json", "--refs-format=kaldi")) == [2, 1, 0, 0]
     assert counts(run(*texts, "--json", "--refs-format=lines")) == [4, 1, 0, 0]
+
+
+def test_a_poor_model_needs_no_flag(run):
+    assert counts(run("data", "thx kat\naa\nzz end\n", "--json")) == [9, 4, 4, 0]
+
+
+def test_a_clip_that_is_named_by_its_word_is_no_id(run):
+    refs = "yes.wav\tyes\nno.wav\tno\n"
+    assert "--hyps-format kaldi for ids" in run(refs, "yes\nno\n")
+    assert counts(run(refs, "yes\nno\n", "--json", "--hyps-format=lines")) == [2, 0, 0, 0]
+
+
+def test_one_of_several_layers(run):
+    hyps = repr({tag: {"ctc": "", "output": [(0.0, text)]} for tag, text in HEARD.items()})
+    assert "several layers: 'ctc', 'output'" in run("data", hyps)
+    assert counts(run("data", hyps, "--json", "--layer=output")) == [9, 1, 2, 1]
+    assert "unknown layer 'other'" in run("data", hyps, "--layer=other")
+    assert "--layer is for" in run("data", LINES, "--layer=output")
 
 
 def test_transcribed_files_are_found_by_their_paths(run, tmp_path):

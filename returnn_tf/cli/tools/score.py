@@ -25,6 +25,7 @@ def main(words: Sequence[str] | None = None, prog: str | None = None) -> int:
     add("--hyps", required=True, metavar="FILE", help="the output of a search or of transcribe, or Kaldi's `text`")
     add("--refs-format", choices=FORMATS, help="needed only where the content does not tell it")
     add("--hyps-format", choices=FORMATS, help="likewise")
+    add("--layer", metavar="NAME", help="the one to score, of a search with several output layers")
     add("--ignore-case", action="store_true", help="compare in lower case")
     add("--ignore-punctuation", action="store_true", help="compare without punctuation")
     add("--allow-missing", action="store_true", help="count the words of a reference without a hypothesis as deleted")
@@ -41,7 +42,7 @@ def _score(arguments: argparse.Namespace) -> None:
     with redirect_stdout(sys.stderr):
         matching = match(
             read_text_file(arguments.refs, arguments.refs_format),
-            read_hypotheses(arguments.hyps, arguments.hyps_format),
+            read_hypotheses(arguments.hyps, arguments.hyps_format, arguments.layer),
             allow_missing=arguments.allow_missing,
             allow_extra=arguments.allow_extra,
         )
