@@ -31,8 +31,8 @@ class PackedMatrix:
     Args:
         weights: [I, O] or, if `transposed`, [O, I], of a static shape. A transposed filter [O, channels, taps] has
             its inputs tap by tap, as `packed_conv` takes them.
-        dtype: "auto" is bfloat16 if that holds every value exactly, and else float32. "int8" has a scale for each
-            output.
+        dtype: "auto" takes 16-bit floats if they hold every value exactly, and else float32. "int8" has a scale for
+            each output.
         transposed: Whether the outputs come first in `weights`.
         keep: In a graph, whether the packed form is kept from run to run, for as long as the weights stay the same.
             They must come from variables and constants, not from an array that is fed.

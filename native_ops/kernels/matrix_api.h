@@ -10,8 +10,15 @@ extern "C" {
 #endif
 #pragma GCC visibility push(default)
 
-/* AUTO is bfloat16 if that holds every value exactly, and else float32. INT8 has a scale for each output. */
-typedef enum { RTF_WEIGHTS_AUTO, RTF_WEIGHTS_FLOAT32, RTF_WEIGHTS_BFLOAT16, RTF_WEIGHTS_INT8 } RtfWeightType;
+/* AUTO is bfloat16 or float16 if that holds every value exactly, and else float32. Only AUTO chooses FLOAT16.
+ * INT8 has a scale for each output. */
+typedef enum {
+  RTF_WEIGHTS_AUTO,
+  RTF_WEIGHTS_FLOAT32,
+  RTF_WEIGHTS_BFLOAT16,
+  RTF_WEIGHTS_INT8,
+  RTF_WEIGHTS_FLOAT16
+} RtfWeightType;
 
 typedef enum {
   RTF_IDENTITY,

@@ -111,6 +111,19 @@ def test_auto_takes_bfloat16_only_where_it_loses_nothing(kernel, rng):
     np.testing.assert_array_equal(PackedMatrix(weights).values(), weights)
 
 
+def test_auto_takes_float16_only_where_it_loses_nothing(kernel, rng):
+    finite = np.arange(0x7C00, dtype="uint16").view("float16")
+    weights = np.float32(rng.permutation(np.concatenate([finite, -finite, finite[:153]]))).reshape(-1, 23)
+    small, large = PackedMatrix(weights), PackedMatrix(weights, "float32")
+    assert kernel == "plain" or len(small.words) < 0.51 * len(large.words)
+    np.testing.assert_array_equal(small.values(), weights)
+    for x in (normal(rng, rows, len(weights)) for rows in (1, 5, 20)):
+        np.testing.assert_array_equal(small.multiply(x), large.multiply(x))
+    for misfit in (1.0001, 65536, 2**-25, np.inf, np.nan):
+        weights[-1, -1] = misfit
+        np.testing.assert_array_equal(PackedMatrix(weights).values(), weights)
+
+
 def test_a_kept_matrix_follows_its_variable(backend, rng):
     variable, x = tf.Variable(normal(rng, 8, 5)), normal(rng, 3, 8)
 

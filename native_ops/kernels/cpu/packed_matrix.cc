@@ -11,18 +11,39 @@ namespace {
 using Header = PackedMatrix::Header;
 constexpr int kCols = PackedMatrix::kPanelCols;
 
-bool fits_bfloat16(const float* values, int64_t count) {
+// Whether `lost_bits` finds none in any vector of the values.
+template <typename LostBits>
+bool is_lossless(const float* values, int64_t count, LostBits lost_bits) {
   constexpr int64_t kBlock = 4096;  // Trained weights fail in the first one.
   for (int64_t first = 0; first < count; first += kBlock) {
     FloatBits seen{};
     for (int64_t i = first; i < std::min(first + kBlock, count); i += kLanes) {
-      seen |= FloatBits(load(values + i, count - i));
+      seen |= lost_bits(load(values + i, count - i));
     }
     for (int lane = 0; lane < kLanes; ++lane) {
-      if (seen[lane] & 0xffff) return false;
+      if (seen[lane]) return false;
     }
   }
   return true;
+}
+
+bool fits_bfloat16(const float* values, int64_t count) {
+  return is_lossless(values, count, [](Floats x) { return FloatBits(x) & 0xffff; });
+}
+
+bool fits_float16(const float* values, int64_t count) {
+  return is_lossless(values, count, [](Floats x) { return FloatBits(x) ^ FloatBits(from_float16(exact_float16(x))); });
+}
+
+Header header_for(const RtfPackMatrix& p) {
+  const auto header = [&](int32_t type, bool is_exact) {
+    return Header{Header::kFormat, type, int32_t(p.inputs), int32_t(p.outputs), is_exact};
+  };
+  const int64_t count = p.inputs * p.outputs;
+  if (p.type == RTF_WEIGHTS_BFLOAT16) return header(p.type, fits_bfloat16(p.w, count));
+  if (p.type != RTF_WEIGHTS_AUTO) return header(p.type, p.type == RTF_WEIGHTS_FLOAT32);
+  if (fits_bfloat16(p.w, count)) return header(RTF_WEIGHTS_BFLOAT16, true);
+  return header(kWidensFloat16 && fits_float16(p.w, count) ? RTF_WEIGHTS_FLOAT16 : RTF_WEIGHTS_FLOAT32, true);
 }
 
 // Copies the panel that begins at column `first` to `out` [depth, kCols], with zeros beyond the matrix.
@@ -49,6 +70,13 @@ void round_panel(const float* values, int64_t lines, int32_t* panel) {
   }
 }
 
+void narrow_panel(const float* values, int64_t lines, int32_t* panel) {
+  for (int64_t i = 0; i < 2 * lines * kCols; i += kLanes) {
+    const Halves halves = __builtin_convertvector(exact_float16(load(values + i)), Halves);
+    std::memcpy(panel + i / 2, &halves, sizeof halves);
+  }
+}
+
 // Each column's greatest magnitude becomes 127. A column with a value that is not finite gets NaN as its scale.
 void quantize_panel(const float* values, int64_t lines, int32_t* panel, float* scales) {
   for (int j = 0; j < kCols; j += kLanes) {
@@ -72,6 +100,9 @@ void quantize_panel(const float* values, int64_t lines, int32_t* panel, float* s
 }
 
 float weight_at(const PackedMatrix& w, int64_t k, int64_t col) {
+  if (w.header().type == RTF_WEIGHTS_FLOAT16) {
+    return load_float16(w.panel(col / kCols) + 2 * (k * kCols + col % kCols / kLanes * kLanes))[col % kLanes];
+  }
   const int per_word = w.header().inputs_per_word();
   uint32_t word;
   std::memcpy(&word, w.panel(col / kCols) + 4 * (k / per_word * kCols + col % kCols), 4);
@@ -87,7 +118,7 @@ float weight_at(const PackedMatrix& w, int64_t k, int64_t col) {
 PackedMatrix::PackedMatrix(const int32_t* words, int64_t count) : words_(words), header_{} {
   if (count >= kPanelCols) std::memcpy(&header_, words, sizeof header_);
   const bool is_known = header_.format == Header::kFormat && header_.type >= RTF_WEIGHTS_FLOAT32 &&
-                        header_.type <= RTF_WEIGHTS_INT8 && header_.inputs >= 0 && header_.outputs >= 0;
+                        header_.type <= RTF_WEIGHTS_FLOAT16 && header_.inputs >= 0 && header_.outputs >= 0;
   if (!is_known || header_.words() != count) fail("these ", count, " words are no packed matrix");
 }
 
@@ -106,13 +137,8 @@ double PackedMatrix::cycles(int64_t rows) const {
 void pack_matrix(const RtfPackMatrix& p) {
   if (p.type < RTF_WEIGHTS_AUTO || p.type > RTF_WEIGHTS_INT8) fail("there is no type of weights ", p.type);
   if (std::max(p.inputs, p.outputs) > INT32_MAX) fail("the matrix is too large");
-  const bool may_halve = p.type == RTF_WEIGHTS_AUTO || p.type == RTF_WEIGHTS_BFLOAT16;
-  const bool halves_exactly = may_halve && fits_bfloat16(p.w, p.inputs * p.outputs);
-  const int32_t type = p.type != RTF_WEIGHTS_AUTO ? p.type
-                       : halves_exactly           ? RTF_WEIGHTS_BFLOAT16
-                                                  : RTF_WEIGHTS_FLOAT32;
-  const Header header{Header::kFormat, type, int32_t(p.inputs), int32_t(p.outputs),
-                      halves_exactly || type == RTF_WEIGHTS_FLOAT32};
+  const Header header = header_for(p);
+  const int32_t type = header.type;
   int32_t* words = p.allocate(p.owner, header.words());
   prefer_huge_pages(reinterpret_cast<float*>(words), header.words());
   std::fill_n(words, kCols, 0);
@@ -126,6 +152,7 @@ void pack_matrix(const RtfPackMatrix& p) {
       copy_panel(p, index * kCols, depth,
                  type == RTF_WEIGHTS_FLOAT32 ? reinterpret_cast<float*>(panel) : values.data());
       if (type == RTF_WEIGHTS_BFLOAT16) round_panel(values.data(), lines, panel);
+      if (type == RTF_WEIGHTS_FLOAT16) narrow_panel(values.data(), lines, panel);
       if (type == RTF_WEIGHTS_INT8) {
         quantize_panel(values.data(), lines, panel, reinterpret_cast<float*>(words) + (1 + index) * kCols);
       }

@@ -1,4 +1,4 @@
-// Products with weights that were packed once, in float32, bfloat16 or int8, and with a fused epilogue.
+// Products with weights that were packed once, in 32, 16 or 8 bits, and with a fused epilogue.
 // A row of the result depends on that row of the input alone: not on the other rows, their number, or the threads.
 //
 //   const PackedMatrix w(call.ints("matrix"), call.size('P'));
@@ -14,6 +14,7 @@ namespace rtf::RTF_ISA {
 
 // A view of the words that `rtf_pack_matrix` wrote. They are lines of 64 bytes: the header, the scales of int8, and
 // panels of 16 columns. In a panel, a line has one word for each column, with the weights of 1, 2 or 4 inputs.
+// Only in float16 a line has the 16 columns of one input and then those of the next, as the CPU widens them.
 class PackedMatrix {
  public:
   static constexpr int kPanelCols = 16, kLineBytes = 64;
@@ -23,7 +24,7 @@ class PackedMatrix {
     int32_t format, type, inputs, outputs;
     int32_t is_exact;  // Whether packing changed no value.
 
-    int inputs_per_word() const { return type == RTF_WEIGHTS_INT8 ? 4 : type == RTF_WEIGHTS_BFLOAT16 ? 2 : 1; }
+    int inputs_per_word() const { return type == RTF_WEIGHTS_INT8 ? 4 : type == RTF_WEIGHTS_FLOAT32 ? 1 : 2; }
     int64_t panels() const { return ceil_div(outputs, kPanelCols); }
     int64_t panel_lines() const { return ceil_div(inputs, inputs_per_word()); }
     int64_t first_word(int64_t panel) const {

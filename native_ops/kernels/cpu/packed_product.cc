@@ -39,18 +39,30 @@ constexpr int tile_panels(int rows) {
 }
 
 // Each kind of arithmetic says how a line of a panel meets the next `kParts` words of a row.
+// `weights` gives the vector of the line that begins at column `col`.
 
 struct Float32 {
   using Sum = Floats;
   static constexpr int kParts = 1;
-  static RTF_INLINE FloatBits weights(FloatBits line, int) { return line; }
+  static RTF_INLINE FloatBits weights(const char* line, int col, int) { return load_words(line + 4 * col); }
   static RTF_INLINE void add(Sum& sum, FloatBits x, FloatBits w) { sum += Floats(x) * Floats(w); }
 };
 
 // The same sums as Float32 on the same values.
 struct BFloat16 : Float32 {
   static constexpr int kParts = 2;
-  static RTF_INLINE FloatBits weights(FloatBits line, int part) { return part ? line & 0xffff0000 : line << 16; }
+  static RTF_INLINE FloatBits weights(const char* line, int col, int part) {
+    const FloatBits words = load_words(line + 4 * col);
+    return part ? words & 0xffff0000 : words << 16;
+  }
+};
+
+// Likewise.
+struct Float16 : Float32 {
+  static constexpr int kParts = 2;
+  static RTF_INLINE FloatBits weights(const char* line, int col, int part) {
+    return FloatBits(load_float16(line + 2 * (part * kPanelCols + col)));
+  }
 };
 
 // A row holds the inputs 0, 2, 1, 3 of each four.
@@ -58,8 +70,9 @@ template <void (*kAdd)(FloatBits&, FloatBits, FloatBits)>
 struct Int8 {
   using Sum = FloatBits;
   static constexpr int kParts = 2;
-  static RTF_INLINE FloatBits weights(FloatBits line, int part) {
-    return part ? widen_bytes<true>(line) : widen_bytes<false>(line);
+  static RTF_INLINE FloatBits weights(const char* line, int col, int part) {
+    const FloatBits words = load_words(line + 4 * col);
+    return part ? widen_bytes<true>(words) : widen_bytes<false>(words);
   }
   static RTF_INLINE void add(Sum& sum, FloatBits x, FloatBits w) { kAdd(sum, x, w); }
 };
@@ -69,7 +82,7 @@ template <typename SumType, void (*kAdd)(SumType&, FloatBits, FloatBits)>
 struct WordDot {
   using Sum = SumType;
   static constexpr int kParts = 1;
-  static RTF_INLINE FloatBits weights(FloatBits line, int) { return line; }
+  static RTF_INLINE FloatBits weights(const char* line, int col, int) { return load_words(line + 4 * col); }
   static RTF_INLINE void add(Sum& sum, FloatBits x, FloatBits w) { kAdd(sum, x, w); }
 };
 
@@ -135,8 +148,7 @@ __attribute__((noinline)) void multiply_tile(const Tile& tile) {
         FloatBits w[kVectors];
 #pragma GCC unroll 16
         for (int v = 0; v < kVectors; ++v) {
-          w[v] =
-              Kind::weights(load_words(line + v / kPanelVectors * panel_bytes + v % kPanelVectors * 4 * kLanes), part);
+          w[v] = Kind::weights(line + v / kPanelVectors * panel_bytes, v % kPanelVectors * kLanes, part);
         }
 #pragma GCC unroll 6
         for (int row = 0; row < kRows; ++row) {
@@ -176,14 +188,15 @@ void multiply_panels(Tile tile, int rows, int64_t count) {
   }
 }
 
-// Makes two lines of each line: float32 of bfloat16, or int16 of int8.
+// Makes two lines of each line: float32 of 16-bit floats, or int16 of int8.
 template <typename Kind>
 void widen_panels(const char* panels, int64_t lines, float* wide) {
   for (int64_t line = 0; line < lines; ++line) {
     for (int j = 0; j < kPanelCols; j += kLanes) {
-      const FloatBits words = load_words(panels + line * kLineBytes + 4 * j);
-      store_words(wide + 2 * line * kPanelCols + j, Kind::weights(words, 0));
-      store_words(wide + (2 * line + 1) * kPanelCols + j, Kind::weights(words, 1));
+      const FloatBits first = Kind::weights(panels + line * kLineBytes, j, 0);
+      const FloatBits second = Kind::weights(panels + line * kLineBytes, j, 1);
+      store_words(wide + 2 * line * kPanelCols + j, first);
+      store_words(wide + (2 * line + 1) * kPanelCols + j, second);
     }
   }
 }
@@ -211,6 +224,7 @@ Arithmetic arithmetic_for(const PackedMatrix& w) {
   if (rounds_inputs(w)) return kArithmetic<WordDot<Floats, add_bfloat16_pairs>>;
 #endif
   if (w.header().type == RTF_WEIGHTS_BFLOAT16) return kWidening<BFloat16, Float32>;
+  if (w.header().type == RTF_WEIGHTS_FLOAT16) return kWidening<Float16, Float32>;
 #ifdef RTF_VNNI
   if (static const bool can = has_vnni(); can) return kInt16Arithmetic<add_int16_pairs_vnni>;
 #endif
@@ -272,7 +286,6 @@ float quantize_row(const float* x, int64_t count, int64_t padded, void* out) {
 }
 
 void round_row(const float* x, int64_t count, void* out) {
-  typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
   for (int64_t i = 0; i < count; i += kLanes) {
     const Halves narrow = __builtin_convertvector(to_bfloat16(load(x + i, count - i)) >> 16, Halves);
     std::memcpy(static_cast<char*>(out) + 2 * i, &narrow, sizeof narrow);

@@ -40,6 +40,43 @@ RTF_INLINE FloatBits to_bfloat16(Floats x) {
   return (x == x ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000) & 0xffff0000;
 }
 
+typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+
+// The float16 of values that it holds exactly, in the low half of each word. Other values give some finite float16.
+RTF_INLINE FloatBits exact_float16(Floats x) {
+  const Floats size = min(magnitude(x), splat(65504));
+  const FloatBits rest = size < 0x1p-14f ? to_integer(size * 0x1p24f) : (FloatBits(size) >> 13) - (112 << 10);
+  return (FloatBits(x) >> 16 & 0x8000) | rest;
+}
+
+// The finite float16 in the low half of each word.
+RTF_INLINE Floats from_float16(FloatBits bits) {
+  const FloatBits rest = bits & 0x7fff;
+  const Floats subnormal = __builtin_convertvector(Ints(rest), Floats) * 0x1p-24f;
+  return Floats((bits & 0x8000) << 16 | (rest < 0x400 ? FloatBits(subnormal) : (rest + (112 << 10)) << 13));
+}
+
+// Whether `load_float16` is one instruction. Otherwise it would cost more than the smaller weights save.
+#if defined(__AVX2__) || defined(__aarch64__)
+constexpr bool kWidensFloat16 = true;
+#else
+constexpr bool kWidensFloat16 = false;
+#endif
+
+RTF_INLINE Floats load_float16(const void* from) {
+  Halves halves;
+  std::memcpy(&halves, from, sizeof halves);
+  Floats wide;
+#ifdef __AVX2__
+  asm("vcvtph2ps %1, %0" : "=v"(wide) : "vm"(halves));  // Every CPU with AVX2 has F16C.
+#elif defined(__aarch64__)
+  asm("fcvtl %0.4s, %1.4h" : "=w"(wide) : "w"(halves));
+#else
+  wide = from_float16(__builtin_convertvector(halves, FloatBits));
+#endif
+  return wide;
+}
+
 // Bytes 0 and 2 of each word, or with `kOdd` bytes 1 and 3, as two int16.
 template <bool kOdd>
 RTF_INLINE FloatBits widen_bytes(FloatBits words) {
