@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kernels/attention_api.h"
+#include "kernels/cpu/attention_softmax.h"
 #include "kernels/cpu/small_matmul.h"
 #include "kernels/runtime/threads.h"
 
@@ -16,6 +17,12 @@ using Inputs = RtfAttentionInputs;
 using small::Columns, small::kPanel, small::kTileRows, small::Matrix, small::multiply;
 
 constexpr int64_t kBlock = 24;  // queries at a time; a multiple of kTileRows
+constexpr int64_t kRowsAhead = 12;
+
+// The rows of one head lie too far apart for the CPU to see them coming.
+void prefetch(const float* row, int64_t size) {
+  for (int64_t i = 0; i < size; i += 16) __builtin_prefetch(row + i, 0, 2);
+}
 
 void add_to(float* sum, const float* x, int64_t count, float factor = 1) {
   for (int64_t i = 0; i < count; ++i) sum[i] += factor * x[i];
@@ -135,6 +142,7 @@ class Weights {
         weights_(kBlock, num_keys_ + kTileRows),
         by_distance_(p_.distance_keys ? kBlock : 0, num_keys_ + kBlock + kPanel + kTileRows) {
     for (int64_t j = 0; j < num_keys_; ++j) {
+      prefetch(p_.key + key_row(j + kRowsAhead) * p_.key_size, p_.key_size);
       float* key = shared.for_gradient ? keys_.rows.row(j) : for_content_.row(0);
       std::copy_n(p_.key + key_row(j) * p_.key_size, p_.key_size, key);
       shared.rotation.turn(key, j);
@@ -182,7 +190,7 @@ class Weights {
       const int64_t count = visible(first + row);
       if (p_.distance_keys) add_distances(first + row, by_distance_.row(row), energies);
       std::fill_n(energies, forgotten(first + row), -kInfinity);
-      normalize(energies, count);
+      softmax_in_place(energies, count);
       std::fill(energies + count, energies + weights_end(), 0.f);
     }
   }
@@ -209,6 +217,7 @@ class Weights {
     const int64_t size = p_.key_size;
     const float scale = p_.scale, *query = p_.query + query_row(i, head) * size;
     float *content = for_content_.row(row), *distance = for_distance_.row(row);
+    prefetch(p_.query + query_row(i + kBlock, head) * size, size);
     for (int64_t d = 0; d < size; ++d) content[d] = scale * query[d];
     shared_.rotation.turn(content, past_ + i);
     if (p_.distance_keys) std::copy_n(content, size, distance);
@@ -222,20 +231,6 @@ class Weights {
     if (begin < end) add_to(energies + begin, band + distance(i, begin) - band_start_, end - begin);
     for (int64_t j = end, count = visible(i); j < count; ++j) energies[j] += band[band_size_ - 1];
   }
-
-  static void normalize(float* energies, int64_t count) {
-    const int64_t padded = round_up(count, kLanes);
-    std::fill(energies + count, energies + padded, -kInfinity);
-    const float peak = greatest(energies, padded);
-    Floats total{};
-    for (int64_t j = 0; j < padded; j += kLanes) {
-      const Floats weights = exp(load(energies + j) - peak);
-      store(energies + j, weights);
-      total += weights;
-    }
-    const float factor = 1 / sum_of_lanes(total);
-    for (int64_t j = 0; j < padded; j += kLanes) store(energies + j, load(energies + j) * factor);
-  }
 };
 
 class Forward : Weights {
@@ -246,7 +241,10 @@ class Forward : Weights {
   void run(float* y, int64_t part, int64_t parts) {
     const int64_t size = p_.value_size;
     const Matrix values(num_keys_, size), results(kBlock, size);
-    for (int64_t j = 0; j < num_keys_; ++j) std::copy_n(p_.value + key_row(j) * size, size, values.row(j));
+    for (int64_t j = 0; j < num_keys_; ++j) {
+      prefetch(p_.value + key_row(j + kRowsAhead) * size, size);
+      std::copy_n(p_.value + key_row(j) * size, size, values.row(j));
+    }
     for (int64_t head = first_head(); head < end_head(); ++head) {
       for (int64_t first = part * kBlock; first < active_queries(); first += parts * kBlock) {
         compute(head, first);
