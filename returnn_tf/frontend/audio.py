@@ -16,7 +16,7 @@ from returnn_tf.frontend.settings import current_settings, masks_padding, should
 from returnn_tf.frontend.tensor import Dims, Tensor, as_dims
 from returnn_tf.tensor import Dim
 
-__all__ = ["log_mel_filterbank_from_raw", "mask", "mel_filterbank", "random_mask", "specaugment"]
+__all__ = ["log_mel_filterbank_from_raw", "mask", "mel_filterbank", "random_mask", "random_warp", "specaugment"]
 
 
 def stft(
@@ -255,6 +255,42 @@ def random_mask(
     widths = rf.random_uniform(starts.dims, minval=1, maxval=max_dims + 1, dtype="int32")
     offsets = rf.combine_bc(rf.range_over_dim(mask_axis), "-", starts)
     return rf.where(rf.reduce_any((offsets >= 0) & (offsets < widths), axis=stretches), mask_value, x)
+
+
+def random_warp(
+    x: Tensor, *, axis: Dim, broadcast_axis: Dims, max_shift: float, periods: tuple[float, float] = (50, 200)
+) -> Tensor:
+    """Stretch and squeeze `x` along one dim, as another speaker's pace or vocal tract would. Its length stays.
+
+    Position i gets the value at i + a sin(2 pi i / period + phase), by linear interpolation, and at most that at an
+    end. The amplitude a, the frequency and the phase are drawn uniformly.
+
+    Args:
+        x: The input.
+        axis: The dim to warp.
+        broadcast_axis: The dim or dims that share a warp. All others have their own.
+        max_shift: The greatest amplitude, in positions.
+        periods: The shortest and the longest period, in positions.
+
+    Example:
+        >>> time = rf.Dim(100, name="time")
+        >>> ramp = rf.cast(rf.range_over_dim(time), "float32")
+        >>> y = rf.audio.random_warp(ramp, axis=time, broadcast_axis=[], max_shift=3)
+        >>> bool(0 < abs(y.raw_tensor - ramp.raw_tensor).max() <= 3)
+        True
+    """
+    if max_shift < 0 or not 0 < periods[0] <= periods[1]:
+        raise UserError(f"it needs max_shift >= 0 and 0 < periods[0] <= periods[1], but got {max_shift} and {periods}.")
+    rows = x.remaining_dims([axis, *as_dims(broadcast_axis)])
+    limits = (0, max_shift), (2 * math.pi / periods[1], 2 * math.pi / periods[0]), (0, 2 * math.pi)
+    amplitude, frequency, phase = (low + (high - low) * rf.random_uniform(rows) for low, high in limits)
+    positions = rf.cast(rf.range_over_dim(axis), "float32")
+    origins = rf.maximum(positions + amplitude * rf.sin(rf.combine_bc(frequency, "*", positions) + phase), 0.0)
+    whole = rf.cast(origins, "int32")
+    below, above = (rf.gather(x, indices=index, axis=axis, clip_to_valid=True) for index in (whole, whole + 1))
+    y = below + rf.cast(origins - rf.cast(whole, "float32"), x.dtype) * (above - below)
+    y.feature_dim = x.feature_dim
+    return y
 
 
 def mask(x: Tensor, *, mask_axis: Dim, pos: Tensor, max_amount: Tensor | int, mask_value: Any = 0.0) -> Tensor:

@@ -16,7 +16,7 @@ from returnn_tf.base.text import split_lines, split_words, trim
 from returnn_tf.engine.reporting.error_rate import edit_distances
 from returnn_tf.recipes.catalogue import Experiment
 
-__all__ = ["Utterance", "prepare", "run", "word_errors"]
+__all__ = ["Utterance", "prepare", "run", "run_with_lexicon", "word_errors", "write_lexicon"]
 
 _EVERY_NTH_SPEAKER_IS_DEV = 10
 _NUM_EXAMPLES = 8
@@ -43,6 +43,25 @@ def run(experiment: Experiment, corpus: Path) -> None:
     for name in guesses:
         errors, total = word_errors(guesses[name], parts[name])
         log.log(RESULT, "%s: word error rate %.2f%% (%d errors in %d words)", name, 100 * errors / total, errors, total)
+
+
+def run_with_lexicon(experiment: Experiment, corpus: Path) -> None:
+    """`run`, for a config that also trains on the phonemes of the words."""
+    prepare(corpus, experiment.config.parent)
+    write_lexicon(corpus, experiment.config.parent)
+    run(experiment, corpus)
+
+
+def write_lexicon(corpus: Path, folder: Path) -> None:
+    """Write "lexicon.txt", unless it is there: the corpus's pronunciation of each word of "words.txt".
+
+    Of several it takes the last, which for "A" is that of the letter.
+    """
+    if not (path := folder / "lexicon.txt").exists():
+        words = set(split_words(read_text(folder / "words.txt")))
+        entries = filter(None, map(split_words, split_lines(read_text(corpus / "etc" / "an4.dic").upper())))
+        lexicon = {word.partition("(")[0]: " ".join(phonemes) for word, *phonemes in entries}
+        write_text(path, "".join(f"{word} {phonemes}\n" for word, phonemes in lexicon.items() if word in words))
 
 
 def prepare(corpus: Path, folder: Path) -> dict[str, list[Utterance]]:

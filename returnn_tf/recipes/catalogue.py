@@ -82,6 +82,8 @@ class Recipe:
 
 
 _G2P_FILES = "train.hdf", "dev.hdf", "test.hdf", "*.guesses.txt"
+_AN4_CORPUS = "a checkout of cmusphinx/an4"
+_AN4_FILES = "train.tsv", "dev.tsv", "test.tsv", "words.txt"
 RECIPES = {
     "g2p": Recipe(
         "pronounce English words with a BLSTM and CTC",
@@ -99,8 +101,22 @@ RECIPES = {
         "recognise speech with CTC and attention",
         "an4.config",
         "an4:run",
-        corpus="a checkout of cmusphinx/an4",
-        files=("train.tsv", "dev.tsv", "test.tsv", "words.txt"),
+        corpus=_AN4_CORPUS,
+        files=_AN4_FILES,
+    ),
+    "an4-conformer": Recipe(
+        "the same with a Conformer and CTC",
+        "an4-conformer.config",
+        "an4:run_with_lexicon",
+        corpus=_AN4_CORPUS,
+        files=(*_AN4_FILES, "lexicon.txt"),
+    ),
+    "an4-streaming": Recipe(
+        "the same with a streaming transducer",
+        "an4-streaming.config",
+        "an4:run_with_lexicon",
+        corpus=_AN4_CORPUS,
+        files=(*_AN4_FILES, "lexicon.txt"),
     ),
     "llama": Recipe("continue a prompt with the language model SmolLM2", "llama.config", "llama:run"),
 }

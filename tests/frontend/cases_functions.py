@@ -599,6 +599,21 @@ def augmentation(rf, d):
     ]
 
 
+@case(expected=all_true(4), train=True)
+def warping(rf, d):
+    """A warped ramp shows the shifts. Away from the ends, their mean size is that of uniform(0, 3) * sin(phase)."""
+    many, time, bins = rf.Dim(3000, name="many"), rf.Dim(12, name="time"), rf.Dim(2, name="bins")
+    ramp = rf.ones([many, time, bins]) * rf.cast(rf.range_over_dim(time), "float32")
+    warped = rf.audio.random_warp(ramp, axis=time, broadcast_axis=bins, max_shift=3)
+    shift = rf.gather(warped - ramp, indices=6, axis=time)
+    return [
+        is_near(rf, shift, 0, 0.1),
+        is_near(rf, rf.abs(shift), 3 / np.pi, 0.05),
+        is_near(rf, (warped >= 0) & (warped <= 11), 1, 1e-6),
+        is_near(rf, rf.reduce_max(warped, axis=bins) == rf.reduce_min(warped, axis=bins), 1, 1e-6),
+    ]
+
+
 @case()
 def masked_nests(rf, d):
     """One step of a search whose history grows only where a new label came."""

@@ -10,7 +10,7 @@ from audio_files import encoded, signal, write_files
 
 from returnn_tf.base import Config, UserError
 from returnn_tf.cli import main
-from returnn_tf.recipes.an4 import Utterance, prepare, word_errors
+from returnn_tf.recipes.an4 import Utterance, prepare, word_errors, write_lexicon
 
 pytestmark = pytest.mark.slow
 
@@ -24,6 +24,7 @@ def corpus(tmp_path):
     for part, texts, form in [("train", TRAIN, "<s> {} </s> ({})"), ("test", TEST, "{} ({})")]:
         files[f"etc/an4_{part}.fileids"] = "\r\n".join(texts)
         files[f"etc/an4_{part}.transcription"] = "\r\n".join(form.format(texts[n], Path(n).name) for n in texts)
+    files["etc/an4.dic"] = "GO  G OW\r\nMAYBE  M EY B IY\r\n\r\nNO  N OW\r\nYES  Y AE S\r\nYES(2)  Y EH S\r\n"
     return write_files(tmp_path / "an4", files)
 
 
@@ -32,6 +33,12 @@ def test_dev_speakers_are_held_out_and_test_words_stay_unknown(tmp_path, corpus)
     speakers = {name: {utterance.file.parent.name for utterance in part} for name, part in parts.items()}
     assert speakers == {"train": {"s0", "s2"}, "dev": {"s1"}, "test": {"s9"}}
     assert (tmp_path / "words.txt").read_text().split() == ["</s>", "<unk>", "GO", "NO", "YES"]
+
+
+def test_the_lexicon_has_one_pronunciation_of_each_training_word(tmp_path, corpus):
+    prepare(corpus, tmp_path)
+    write_lexicon(corpus, tmp_path)
+    assert (tmp_path / "lexicon.txt").read_text() == "GO G OW\nNO N OW\nYES Y EH S\n"
 
 
 def test_existing_data_files_stay_and_count(tmp_path, corpus):
@@ -80,5 +87,13 @@ def test_the_demo_trains_searches_and_scores(tmp_path, corpus, capsys):
     assert "needs --corpus DIR" in capsys.readouterr().err
     brief = ["++num_epochs", "1", "++dev", "None"]
     assert main(["demo", "an4", "--dir", str(tmp_path / "run"), "--corpus", str(corpus), *brief]) == 0
+    scores = re.findall(r"(\w+): word error rate .* errors in (\d+) words", capsys.readouterr().out)
+    assert scores == [("dev", "3"), ("test", "2")]
+
+
+@pytest.mark.parametrize("name", ["an4-conformer", "an4-streaming"])
+def test_the_rf_demos_train_search_and_score(tmp_path, corpus, capsys, name):
+    brief = ["++num_epochs", "1", "++dev", "None"]
+    assert main(["demo", name, "--dir", str(tmp_path / "run"), "--corpus", str(corpus), *brief]) == 0
     scores = re.findall(r"(\w+): word error rate .* errors in (\d+) words", capsys.readouterr().out)
     assert scores == [("dev", "3"), ("test", "2")]
