@@ -33,7 +33,8 @@ if platform.machine() == "x86_64":
 
 
 def build_ops(target: Path) -> None:
-    units = [[str(source)] for folder in ("kernels/runtime", "tf") for source in sorted(NATIVE.glob(f"{folder}/*.cc"))]
+    folders = "kernels/runtime", "kernels/decoding", "tf"
+    units = [[str(source)] for folder in folders for source in sorted(NATIVE.glob(f"{folder}/*.cc"))]
     units += [[str(source), *variant] for variant in VARIANTS for source in sorted(NATIVE.glob("kernels/cpu/*.cc"))]
     link_flags = ["-ldl", f"-Wl,--version-script={NATIVE}/kernels/exports.map"] if sys.platform == "linux" else []
     build_library(target, units, link_flags)

@@ -178,6 +178,13 @@ def ops() -> Any:
     return library.ops
 
 
+def kernels() -> ctypes.CDLL:
+    """The C ABI. The library must be there."""
+    library = _library()
+    assert library is not None
+    return library.kernels
+
+
 def _library() -> _Library | None:
     with _loading:
         return _load_once()

@@ -32,7 +32,7 @@ class Beam(NamedTuple):
 
 
 def ctc_prefix_search(
-    logits: tf.Tensor,
+    log_probs: tf.Tensor,
     logit_lengths: tf.Tensor,
     blank_index: tf.Tensor,
     *,
@@ -41,11 +41,11 @@ def ctc_prefix_search(
     label_loop: bool,
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     """The labels [B, W, T], padded with 0, their lengths [B, W] and the scores [B, W]."""
-    num_frames, batch, num_classes = tf.unstack(tf.shape(logits))
+    num_frames, batch, num_classes = tf.unstack(tf.shape(log_probs))
     blank = checked_blank("ctc_prefix_search", blank_index, num_classes)
     logit_lengths = checked_lengths("ctc_prefix_search", "logit_lengths", logit_lengths, num_frames)
-    log_probs = tf.nn.log_softmax(tf.cast(logits, tf.float32))
-    is_nan = tf.math.is_nan(log_probs) & frame_mask(logit_lengths, num_frames)[..., None]
+    log_probs = tf.cast(log_probs, tf.float32)
+    is_nan = ~(log_probs < float("inf")) & frame_mask(logit_lengths, num_frames)[..., None]
     has_nan = tf.reduce_any(is_nan, [0, 2])[:, None]
     beam, _, path = advance(
         first_beam(batch, beam_size), tf.where(is_nan, 0.0, log_probs), logit_lengths, blank, beam_threshold, label_loop

@@ -241,7 +241,7 @@ class Model:
         if not isinstance(name, str):
             raise UserError(f"expected the name of a layer, got {name!r:.60}.", "Give inputs by key: data=[...].")
         if (True, (name,)) not in self._traces:
-            graph = search_graph(self._runtime, [name])
+            graph = search_graph(self._runtime, [name], dataset=dataset)
             self._traces[True, (name,)] = Inference(self._runtime, graph, [name], search=True)
         inference, merge = self._traces[True, (name,)], config.settings.search_output_merge_bpe
 
@@ -249,7 +249,7 @@ class Model:
         def fitting_vocabulary() -> Vocabulary | None:
             if name not in inference.label_layers:
                 raise UserError("it gives no sequence of labels.", "Use `forward` for it.", f"layer {name!r}")
-            return fitting(given, inference.sizes[name])
+            return inference.lexicons.get(name) or fitting(given, inference.sizes[name])
 
         given = self._output_vocabulary(target_of(inference.graph, name), dataset)
         if not inference.step.is_eager:  # Otherwise only the first batch shows what the layer gives.

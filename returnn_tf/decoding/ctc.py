@@ -3,31 +3,59 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from returnn_tf import native_ops
+from returnn_tf.base import Settings
 from returnn_tf.base.errors import UserError, unknown
+from returnn_tf.decoding.words import WordOptions, Words
 
-__all__ = ["MAX_BEAM_SIZE", "Decoded", "checked_beam_size", "decode", "log_probs_of"]
+__all__ = ["MAX_BEAM_SIZE", "Decoded", "beam_size_for", "checked_blank", "decode", "log_probs_of", "vocab_of_key"]
 
 MAX_BEAM_SIZE = 10_000
+_BEAM_SIZE_FOR_WORDS = 50
 _INPUT_TYPES = "auto", "logits", "log_prob", "prob"
 
 
 class Decoded(NamedTuple):
-    """The n-best lists: `ids` [B, W, N] with their `lengths` [B, W], and the `scores` [B, W]."""
+    """The n-best lists: `ids` [B, W, N] with their `lengths` [B, W], and the `scores` [B, W].
+
+    Where the ids are words of a lexicon, `labels` has the labels [B, W, L] that pronounce them, their numbers [B, W],
+    and for each label the position of its word, or -1.
+    """
 
     ids: tf.Tensor
     lengths: tf.Tensor
     scores: tf.Tensor
+    labels: tuple[tf.Tensor, tf.Tensor, tf.Tensor] | None = None
 
 
-def checked_beam_size(beam_size: object) -> int:
-    if not isinstance(beam_size, int) or not 1 <= beam_size <= MAX_BEAM_SIZE:
-        raise UserError(f"'beam_size' must be a whole number from 1 to {MAX_BEAM_SIZE}, not {beam_size!r:.40}.")
-    return beam_size
+def beam_size_for(given: int | None, options: WordOptions, settings: Settings) -> int:
+    """`given`, or else the config's. If that sets none, a search over words gets a beam, and any other is greedy."""
+    if given is None:
+        is_open = options.in_use and not settings.is_set(Settings.beam_size)
+        given = _BEAM_SIZE_FOR_WORDS if is_open else settings.beam_size
+    if not isinstance(given, int) or not 1 <= given <= MAX_BEAM_SIZE:
+        raise UserError(f"'beam_size' must be a whole number from 1 to {MAX_BEAM_SIZE}, not {given!r:.40}.")
+    return given
+
+
+def vocab_of_key(settings: Settings, key: Any) -> Any:
+    """The vocabulary that `extern_data` gives for a data key, if any."""
+    described = settings.extern_data.get(key) if isinstance(settings.extern_data, Mapping) else None
+    if not isinstance(described, Mapping):
+        return None
+    return described.get("vocab") or getattr(described.get("sparse_dim"), "vocab", None)
+
+
+def checked_blank(blank_index: int, num_classes: int) -> int:
+    """Counted from the start."""
+    if not -num_classes <= blank_index < num_classes:
+        raise UserError(f"the blank index is {blank_index}, but there are {num_classes} classes.")
+    return blank_index % num_classes
 
 
 def log_probs_of(scores: tf.Tensor, input_type: str) -> tf.Tensor:
@@ -51,20 +79,32 @@ def decode(
     beam_size: int,
     beam_threshold: float | None,
     label_loop: bool,
+    words: Words | None,
 ) -> Decoded:
-    """Search `log_probs` [T, B, V]. A beam of 1 takes each frame's best class, and scores that one path."""
-    num_classes = log_probs.shape[-1]
-    if not -num_classes <= blank_index < num_classes:
-        raise UserError(f"the blank index is {blank_index}, but there are {num_classes} classes.")
+    """Search `log_probs` [T, B, V]. Without `words`, a beam of 1 takes and scores each frame's best class."""
+    blank_index = checked_blank(blank_index, log_probs.shape[-1])
     if beam_threshold is not None and not beam_threshold > 0:
         raise UserError(f"'beam_threshold' must be above 0, not {beam_threshold}.")
-    if beam_size == 1:
+    if beam_size == 1 and not words:
         labels, counts = native_ops.ctc_greedy_decode(log_probs, lengths, blank_index, label_loop=label_loop)
         is_real = tf.range(tf.shape(log_probs)[0])[:, None] < lengths
         scores = tf.reduce_sum(tf.where(is_real, tf.reduce_max(log_probs, 2), 0.0), 0)
         return Decoded(labels[:, None], counts[:, None], scores[:, None])
-    threshold = math.inf if beam_threshold is None else beam_threshold
     found = native_ops.ctc_prefix_search(
-        log_probs, lengths, blank_index, beam_size=beam_size, beam_threshold=threshold, label_loop=label_loop
+        log_probs,
+        lengths,
+        blank_index,
+        beam_size=beam_size,
+        beam_threshold=math.inf if beam_threshold is None else beam_threshold,
+        label_loop=label_loop,
+        words=words.tables if words else None,
     )
-    return Decoded(found.labels[..., : tf.maximum(tf.reduce_max(found.lengths), 0)], found.lengths, found.scores)
+    labels = _cut(found.labels, found.lengths)
+    if found.words is None:
+        return Decoded(labels, found.lengths, found.scores)
+    pronounced = labels, found.lengths, _cut(found.label_words, found.lengths)
+    return Decoded(_cut(found.words, found.word_counts), found.word_counts, found.scores, pronounced)
+
+
+def _cut(values: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
+    return values[..., : tf.maximum(tf.reduce_max(lengths), 0)]

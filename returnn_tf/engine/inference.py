@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from returnn_tf.base import UserError
+from returnn_tf.datasets import Vocabulary
 from returnn_tf.datasets.batching.feed import Batch
+from returnn_tf.decoding.words import lexicon_of
 from returnn_tf.engine.data import Source
 from returnn_tf.engine.inference_target import inference_target
 from returnn_tf.engine.model import ModelRuntime
@@ -92,6 +94,8 @@ class Inference:
         """For each layer, the number of its classes or features."""
         self.label_layers: set[str] = set()
         """In a search, the layers that give one label, or one sequence of labels, for each hypothesis."""
+        self.lexicons: dict[str, Vocabulary] = {}
+        """For the layers that give words of a lexicon in place of their target's labels, those words."""
         self._model, self._layers, self._search = model, layers, search
         self.step = model.prepare(graph, self._fetch, more_keys=more_keys, target=inference_target(model.config, graph))
 
@@ -115,6 +119,8 @@ class Inference:
             output = network[layer]
             dim = output.sparse_dim or output.feature_dim
             self.sizes[layer] = dim.size if dim else None
+            if lexicon := lexicon_of(output.sparse_dim):
+                self.lexicons[layer] = lexicon
             if self._search:
                 _refuse_features(layer, output)
                 beam, _ = _beam_of(network, layer)

@@ -107,6 +107,7 @@ class RunCtx:
         self.stage = stage
         self.expected_outputs = expected_outputs
         self.wanted_outputs: Sequence[str] = ()  # The step may leave out others. If there are none, all are wanted.
+        self.ctc_searches: list[tuple[Tensor, dict[str, Any]]] = []  # the log probabilities and the options of each
         self.losses: dict[str, Loss] = {}
         self.outputs = TensorDict()
         self.num_static_seeds = 0  # that `get_static_step_based_seed` has given

@@ -185,6 +185,7 @@ class Graph:
     has_named_layers: bool = True  # if not, the names are generated, and a user knows only the `marked_outputs`
     marked_outputs: dict[str, Template] = dataclasses.field(default_factory=dict)
     ctc_targets: dict[str, str] = dataclasses.field(default_factory=dict)  # of the outputs that got a CTC search added
+    ctc_options: dict[str, Any] = dataclasses.field(default_factory=dict)  # for searching its CTC output "log_probs"
     is_stepwise: bool = False  # its program writes searches for a caller that keeps any number of hypotheses itself
     program: Callable[[Graph, Mapping[str, Any]], Any] | None = None  # fills in the graph on a batch; gives a `Network`
 

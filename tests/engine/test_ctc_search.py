@@ -1,18 +1,24 @@
 """A CTC model is searched without glue. Its input is its logits here, so the right answers are known."""
 
 import ast
+import importlib.util
+import json
 from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from ctc_paths import collapsed, label_sequences
 from path_sums import log_softmax
 
 import returnn_tf
 import returnn_tf.frontend as rf
 from returnn_tf.base import UserError
-from returnn_tf.engine.ctc_search import ctc_graph
-from returnn_tf.engine.model import lowered
+from returnn_tf.datasets import BatchOptions
+from returnn_tf.datasets.vocabulary import as_vocabulary
+from returnn_tf.engine.ctc_search import ctc_decoder, ctc_graph
+from returnn_tf.engine.inference import Inference
+from returnn_tf.speech.runner import run_rows
 
 LETTERS = [" ", "a", "ü"]
 VOCAB = {"class": "CharacterTargets", "labels": LETTERS, "unknown_label": None}
@@ -50,8 +56,8 @@ def marks(function, name="output"):
     return lambda x: function(x, axis=x.feature_dim).mark_as_output(name)
 
 
-def own_search(x):
-    found = rf.ctc_search(x, in_spatial_dim=x.dims[1], blank_index=3)
+def own_search(x, **options):
+    found = rf.ctc_search(x, in_spatial_dim=x.dims[1], blank_index=3, **options)
     found.labels.mark_as_default_output()
     found.scores.mark_as_output("scores")
 
@@ -118,13 +124,78 @@ def test_nan_is_refused():
         load(**MODELS["softmax"], beam_size=2).search(data=[np.full((2, 4), np.nan, "float32")])
 
 
-@pytest.mark.parametrize("name", ["softmax", "train_step", "probabilities", "rf.ctc_search"])
-def test_log_probs_for_alignments(name):
-    model = load(**MODELS[name])
-    with model._scope.entered() as config:
-        graph = lowered(config, ctc_graph(model._runtime))
-    assert "log_probs" in graph.refs
+LEXICON = ["Ah a", "Oh ü a", "Uh ü"]
+SAID = [log_softmax(5 * np.eye(4, dtype="float32")[path]) for path in ([2, 1, 0, 1, 3], [2])]  # "üa a" and "ü"
+
+
+@pytest.mark.parametrize("name", ["softmax", "layer", "train_step", "probabilities", "eager", "rf.ctc_search"])
+def test_the_keys_for_words_reach_each_kind_of_model(name):
+    model = load(**MODELS[name], search_lexicon=LEXICON, search_boost={"Oh Ah": 2}, search_word_score=0.5)
+    first, second = model.search(data=SAID)
+    assert (first[0].text, first[0].labels, second[0].text, len(second)) == ("Oh Ah", [1, 0], "Uh", 3)
+    assert second[0].score == pytest.approx(SAID[1][0, 2] + 0.5, abs=1e-5)
+
+
+def test_a_search_on_numpy():
+    time, classes = rf.Dim(5, name="time"), rf.Dim(4, name="classes")
+    logits = rf.convert_to_tensor(SAID[0], dims=[time, classes])
+    found = rf.ctc_search(logits, in_spatial_dim=time, blank_index=3, beam_size=1, lexicon=LEXICON, vocab=VOCAB)
+    assert found.labels.vocab.get_seq_labels(found.labels.raw_tensor[0]) == "Oh Ah"
+
+
+OWN_OPTIONS = {
+    "layer": {"network": {"output": {"class": "ctc_search", "from": "data", "lexicon": LEXICON}}},
+    "rf.ctc_search": rf_config(forward=lambda x: own_search(x, lexicon=LEXICON), trains=False),
+}
+
+
+@pytest.mark.parametrize("name", ["softmax", "train_step", "probabilities", *OWN_OPTIONS])
+def test_log_probs_and_their_decoder(name):
+    model = load(**OWN_OPTIONS.get(name) or MODELS[name] | {"search_lexicon": LEXICON})
+    with model._scope.entered():
+        graph = ctc_graph(model._runtime)
+        inference = Inference(model._runtime, graph, ["log_probs"])
+        [(outputs, row)] = run_rows(inference, {"data": [SAID[0] + 3]}, BatchOptions(max_seqs=1))
+        decoder = ctc_decoder(model._runtime, graph, as_vocabulary(VOCAB), 4)
+    np.testing.assert_allclose(outputs["log_probs"].unpadded(row), SAID[0], atol=1e-5)
     assert graph.ctc_targets["log_probs"] == "classes"
+    assert decoder.decode(SAID[:1])[0].words == [("Oh", 0, 2), ("Ah", 3, 4)]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"network": {"output": {"class": "reduce", "mode": "argmax", "axis": "F", "from": "data"}}},
+        rf_config(forward=marks(rf.reduce_argmax)),
+    ],
+)
+def test_another_search_does_not_ignore_the_keys(config):
+    with pytest.raises(UserError, match="config key 'search_boost'"):
+        load(**config, search_boost=["a"]).search(data=SAID)
+
+
+@pytest.mark.parametrize("format", ["saved_model", "onnx"])
+def test_stock_ops_refuse_words(format, tmp_path):
+    with pytest.raises(UserError, match="cannot hold a CTC search with 'search_lexicon'"):
+        load(**MODELS["softmax"], search_lexicon=LEXICON).export(tmp_path / "out", format=format)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_an_export_holds_its_lexicon_and_n_gram(tmp_path):
+    lm = tmp_path / "lm.arpa" if importlib.util.find_spec("kenlm") else None
+    if lm:
+        returnn_tf.estimate_ngram(["Oh Ah", "Uh"], lm)
+    model = load(**MODELS["train_step"], search_lexicon=LEXICON, search_lm=lm, beam_size=3)
+    wanted = model.search(data=SAID[:1])[0]
+    model.export(tmp_path / "out", native_ops=True, signatures=["search"])
+    if lm:
+        lm.unlink()
+    search = tf.saved_model.load(str((tmp_path / "out").rename(tmp_path / "moved"))).signatures["search_text"]
+    found = search(data=SAID[0][None], data_lengths=[5])
+    assert found["text"][0, 0] == "Oh Ah"
+    assert found["scores"].numpy()[0] == pytest.approx([each.score for each in wanted], abs=1e-5)
+    assert json.loads((tmp_path / "moved/assets/search_lexicon.vocab.json").read_text()) == {"Ah": 0, "Oh": 1, "Uh": 2}
 
 
 def test_the_task_writes_text_and_counts_errors(experiment):
@@ -141,3 +212,7 @@ beam_size, overwrite_outputs = 3, True
     experiment.run(config + "search_output_file_format = 'py'")
     n_best = ast.literal_eval(Path("out").read_text("utf-8"))["dev-0"]
     assert (len(n_best), n_best[0][1]) == (3, "aa ü")
+    experiment.run(config + "search_lexicon = ['aa', 'a']")
+    assert Path("out").read_text("utf-8").split() == ["aa"]
+    assert "returnn-tf score" in experiment.run(config + f"search_lexicon = {[*LEXICON, 'Aha a a']}").out
+    assert Path("out").read_text("utf-8") == "Aha Uh\n"

@@ -36,13 +36,13 @@ class Search:
         self._results: list[Result] = []
         model = ModelRuntime.trained(config)
 
-        graph = search_graph(model, names, dumps=True)
+        graph = search_graph(model, names, dumps=True, dataset=dataset)
         targets = {name: target_of(graph, name) for name in names}
         if (do_eval := settings.search_do_eval) is None:
             do_eval = set(targets.values()) <= set(dataset.get_data_keys())
         self._references = {key for key in targets.values() if do_eval and key in model.extern_data}
         if do_eval:
-            graph = search_graph(model, names, Mode(losses=True, search=True), dumps=True)
+            graph = search_graph(model, names, Mode(losses=True, search=True), dumps=True, dataset=dataset)
         self._inference = Inference(model, graph, names, search=True, more_keys=self._references)
 
         targets = {name: target_of(graph, name) for name in names}  # The trace of an rf model may have shown more.

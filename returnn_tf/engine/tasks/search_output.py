@@ -38,7 +38,8 @@ class SearchOutput:
 
     @functools.cached_property
     def _vocabulary(self) -> Vocabulary | None:
-        return fitting(self._given_vocabulary, self._inference.sizes.get(self._name))
+        lexicon = self._inference.lexicons.get(self._name)
+        return lexicon or fitting(self._given_vocabulary, self._inference.sizes.get(self._name))
 
     @property
     def _has_labels(self) -> bool:
@@ -65,6 +66,8 @@ class SearchOutput:
         values, key = batch[self.target].numpy(), lengths_key(self.target)
         if not self._has_labels or values.dtype.kind not in "iu" or values.ndim > 2:
             return
+        if self._name in self._inference.lexicons:
+            return  # The references are phonemes, say, which do not tell their words.
         targets = BatchOutput(values, [batch[key].numpy()] if key in batch else [])
         references = [self._without_end(targets.unpadded(row)) for row in range(len(values))]
         hypotheses = [self._without_end(output.best(row)) for row in range(len(values))]
@@ -86,6 +89,8 @@ class SearchOutput:
     def report(self) -> None:
         if self._has_labels and not self._vocabulary:
             log.warning("the results of %r are label ids: %r has no vocabulary of its size.", self._name, self.target)
+        if self._name in self._inference.lexicons:
+            log.info("%r gives words, unlike %r. `returnn-tf score` counts their errors.", self._name, self.target)
         for unit, total in (+self._num_tokens).items():
             errors = self._num_errors[unit]
             message = "%s: error rate %.2f%% (%d errors in %d %s)"

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
 import tensorflow as tf
 
@@ -14,6 +15,7 @@ from returnn_tf.base import UserError
 from returnn_tf.base.files import PathLike
 from returnn_tf.base.leftovers import scratch_folder
 from returnn_tf.datasets import Dataset
+from returnn_tf.decoding.kenlm_file import kenlm_library
 from returnn_tf.engine.checkpoints.files import file_error_cause
 from returnn_tf.engine.model import ModelRuntime
 from returnn_tf.export.exporter import Exporter, OutputFolder
@@ -23,6 +25,7 @@ from returnn_tf.export.signatures.selection import Contents
 from returnn_tf.export.signatures.signature import Signature
 from returnn_tf.export.signatures.trials import trials_for
 from returnn_tf.export.verification import Draft
+from returnn_tf.native_ops.word_tables import assets_of
 
 __all__ = ["SavedModelExporter"]
 
@@ -69,10 +72,13 @@ class SavedModelExporter(Exporter):
         signatures = contents.signatures | text_signatures(contents.signatures, contents.vocabularies, merge)
         if default := signatures.pop("forward", None) or signatures.get("search"):
             signatures = {"serving_default": default} | signatures
-        _save(folder, signatures, model.store.variables, contents.assets())
+        functions = {name: signature.traced(name) for name, signature in signatures.items()}
+        _save(folder, signatures, functions, model.store.variables, contents.assets())
         if self._native:
             (folder / "assets.extra").mkdir()
             shutil.copy(str(native_ops.library_path()), folder / "assets.extra")
+        if _ngram_models(functions):
+            shutil.copy(kenlm_library(), folder / "assets.extra")
         trials = trials_for(signatures, dataset)
         return Draft(replay, {"folder": str(folder.absolute())}, trials, model.config.settings.weights_dtype)
 
@@ -83,15 +89,16 @@ class SavedModelExporter(Exporter):
 def _save(
     folder: Path,
     signatures: Mapping[str, Signature],
+    functions: Mapping[str, Any],
     parameters: Mapping[str, tf.Variable],
     assets: Mapping[str, Mapping[str, bytes]],
 ) -> None:
-    functions = {name: signature.traced(name) for name, signature in signatures.items()}
     ours = {id(variable) for variable in parameters.values()}
     root = tf.Module()
     root.parameters = dict(parameters)
     root.resources = [resource for signature in signatures.values() for resource in signature.resources]
     root.resources += [each for function in functions.values() for each in function.variables if id(each) not in ours]
+    root.resources += _ngram_models(functions)
     with scratch_folder() as scratch:
         root.vocabularies = {
             key: [_asset(scratch / name, x) for name, x in files.items()] for key, files in assets.items()
@@ -103,6 +110,10 @@ def _save(
             if isinstance(error, tf.errors.ResourceExhaustedError):
                 raise UserError(f"cannot write the export: {file_error_cause(error)}.") from error
             raise UserError(f"TensorFlow cannot save it: {str(error).strip().splitlines()[0]:.400}") from error
+
+
+def _ngram_models(functions: Mapping[str, Any]) -> list[tf.saved_model.Asset]:
+    return assets_of([each for function in functions.values() for each in function.captured_inputs])
 
 
 def _asset(path: Path, content: bytes) -> tf.saved_model.Asset:

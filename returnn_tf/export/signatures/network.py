@@ -12,6 +12,7 @@ import tensorflow as tf
 from returnn_tf.base.errors import Unavailable
 from returnn_tf.base.settings import Settings
 from returnn_tf.datasets import Dataset, Vocabulary
+from returnn_tf.decoding.words import lexicon_of
 from returnn_tf.engine.ctc_search import UnknownLabels, search_graph
 from returnn_tf.engine.inference import fetch_hypotheses
 from returnn_tf.engine.inference_target import inference_target
@@ -38,6 +39,7 @@ class NetworkSignatures:
         self._settings = settings = model.config.settings
         self._dataset = dataset
         self._search_layers = settings.search_output_layer if settings.is_set(Settings.search_output_layer) else []
+        self.lexicon: Vocabulary | None = None  # if a signature gives its words, and not labels
         self._by_outputs: dict[tuple[Any, ...], Signature] = {}
 
     def target(self, graph: Graph | None = None) -> Target:
@@ -78,7 +80,8 @@ class NetworkSignatures:
     @functools.cached_property
     def _search_graph(self) -> Graph:
         default = default_outputs(self.model.config)
-        return search_graph(self.model, self._search_layers or (["output"] if default is None else default))
+        names = self._search_layers or (["output"] if default is None else default)
+        return search_graph(self.model, names, dataset=self._dataset)
 
     @functools.cached_property
     def _lowered_search(self) -> Graph:
@@ -138,10 +141,12 @@ class NetworkSignatures:
             if hypotheses.has_scores:
                 outputs[output_key(name, "scores")] = scores
             labels, rows = network[layer].sparse_dim, 2 if hypotheses.has_beam else 1
-            vocabulary = labels and vocabulary_of(target_of(graph, layer), self.model.extern_data, self._dataset)
+            own = labels and vocabulary_of(target_of(graph, layer), self.model.extern_data, self._dataset)
+            vocabulary = lexicon_of(labels) or own
             is_sentence = values.shape.rank == rows + len(lengths) <= rows + 1
             if labels and vocabulary and fitting(vocabulary, labels.size) and is_sentence:
                 found[name] = vocabulary
+            self.lexicon = lexicon_of(labels) or self.lexicon
         return outputs
 
 

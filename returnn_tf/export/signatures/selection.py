@@ -83,6 +83,8 @@ class Contents:
     def assets(self) -> dict[str, dict[str, bytes]]:
         """For each data key, the files that tell a caller how to make it or to read it, by their names."""
         files = {key: _vocabulary_files(vocabulary) for key, vocabulary in self.vocabularies.items()}
+        if self.network.lexicon:
+            files["search_lexicon"] = _vocabulary_files(self.network.lexicon)
         for signature in self.signatures.values():
             for key, rate in signature.sample_rates.items():
                 files[key] = {"audio.json": json.dumps({"sample_rate": rate}).encode()}

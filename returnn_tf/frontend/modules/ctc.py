@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import returnn_tf.frontend as rf
 from returnn_tf.base.errors import UserError
+from returnn_tf.base.files import PathLike
 from returnn_tf.decoding import ctc
+from returnn_tf.decoding.words import WordOptions
 from returnn_tf.frontend.backend import primitive_with_parts
 from returnn_tf.frontend.modules.search import SearchResult
 from returnn_tf.frontend.settings import current_settings
@@ -21,6 +24,12 @@ def ctc_search(
     blank_index: int,
     beam_size: int | None = None,
     beam_threshold: float | None = None,
+    lexicon: PathLike | Sequence[str] | bool | None = None,
+    lm: PathLike | bool | None = None,
+    lm_scale: float | None = None,
+    word_score: float | None = None,
+    boost: PathLike | Sequence[str] | Mapping[str, float] | bool | None = None,
+    vocab: Any = None,
     label_loop: bool = True,
     input_type: str = "logits",
     class_dim: rf.Dim | None = None,
@@ -32,15 +41,22 @@ def ctc_search(
         logits: The scores of the classes, blank included, in each frame.
         in_spatial_dim: The dim of the frames.
         blank_index: The class of the blank. Negative numbers count from the end.
-        beam_size: The number of hypotheses; by default the config's. 1 is greedy.
+        beam_size: The number of hypotheses; by default the config's. Without words, 1 is greedy.
         beam_threshold: Drop hypotheses whose score is this far below the best one's.
+        lexicon: The words that may be found: a file, or its lines. By default `search_lexicon`; False takes none.
+        lm: An n-gram model of words, as an ARPA file or KenLM's binary. By default `search_lm`.
+        lm_scale: The factor of its log probabilities. By default `search_lm_scale`.
+        word_score: Added for each word. By default `search_word_score`.
+        boost: Phrases to prefer: a list, a dict of phrases to scores, or a file. By default `search_boost`.
+        vocab: What the labels spell; by default the vocabulary of `target_dim`, `class_dim` or the config's target.
         label_loop: Whether a label may last several frames.
         input_type: "logits", "log_prob", "prob", or "auto", which tells probabilities by their sum.
         class_dim: The dim of the classes; by default the feature dim.
         target_dim: The `sparse_dim` of the result; by default `class_dim`. The labels keep their numbers.
 
     Returns:
-        The hypotheses. If there are fewer than `beam_size`, the rest are empty, with the score -1e30.
+        The hypotheses. If there are fewer than `beam_size`, the rest are empty, with the score -1e30. With a lexicon of
+        pronunciations the labels are words, which the `vocab` of their `sparse_dim` names.
 
     Example:
         >>> time, classes = rf.Dim(2, name="time"), rf.Dim(2, name="classes")
@@ -53,18 +69,43 @@ def ctc_search(
     classes = class_dim or (logits.feature_dim if logits.feature_dim in others else others[-1] if others else None)
     if classes not in others:
         raise UserError(f"the logits {logits} have no dim of classes.", "Name it as 'class_dim'.")
-    options: dict[str, Any] = {"beam_size": beam_size, "beam_threshold": beam_threshold, "label_loop": label_loop}
-    axes: dict[str, Any] = {"axis": in_spatial_dim, "class_dim": classes, "target_dim": target_dim}
-    return search_with_log_probs(logits, blank_index=blank_index, input_type=input_type, **axes, **options)[0]
+    return search_classes(
+        logits,
+        WordOptions(lexicon, lm, lm_scale, word_score, boost),
+        vocab=vocab or (target_dim and target_dim.vocab) or classes.vocab,
+        class_dim=classes,
+        target_dim=target_dim,
+        axis=in_spatial_dim,
+        blank_index=blank_index,
+        beam_size=beam_size,
+        beam_threshold=beam_threshold,
+        label_loop=label_loop,
+        input_type=input_type,
+    )
 
 
-def search_with_log_probs(
-    x: rf.Tensor, *, class_dim: rf.Dim, target_dim: rf.Dim | None = None, beam_size: int | None = None, **options: Any
-) -> tuple[SearchResult, rf.Tensor]:
-    """The layer `ctc_search` with its `options`: the hypotheses, and the part "log_probs"."""
-    size = ctc.checked_beam_size(current_settings().beam_size if beam_size is None else beam_size)
+def search_classes(
+    x: rf.Tensor,
+    word_options: WordOptions,
+    *,
+    vocab: Any,
+    class_dim: rf.Dim,
+    target_dim: rf.Dim | None = None,
+    beam_size: int | None = None,
+    **options: Any,
+) -> SearchResult:
+    """The layer `ctc_search` with its further `options`. A `forward_step` notes it in its `RunCtx`."""
+    settings = current_settings()
+    word_options = word_options.completed(settings)
+    vocab = (vocab or ctc.vocab_of_key(settings, settings.target)) if word_options.in_use else None
+    blank = -1 if options.get("labels_skip_blank") else options["blank_index"]
+    words = word_options.words(vocab, class_dim.dimension, blank)
+    size = ctc.beam_size_for(beam_size, word_options, settings)
     beam_dim, spatial_dim = rf.Dim(size, name="beam"), rf.Dim(None, name="hypothesis")
-    dims = {"class_dim": class_dim, "beam_dim": beam_dim, "out_spatial_dim": spatial_dim}
-    parts = "scores", "log_probs"
-    labels, scores, log_probs = primitive_with_parts("ctc_search", parts, x, beam_size=size, **dims, **options)
-    return SearchResult(rf.set_sparse_dim(labels, target_dim or class_dim), scores, spatial_dim, beam_dim), log_probs
+    options |= {"class_dim": class_dim, "beam_dim": beam_dim, "out_spatial_dim": spatial_dim, "beam_size": size}
+    options |= {name: False if value is None else value for name, value in vars(word_options).items()}
+    ids, scores, log_probs = primitive_with_parts("ctc_search", ("scores", "log_probs"), x, vocab=vocab, **options)
+    if rf.get_run_ctx().stage == "forward_step":
+        rf.get_run_ctx().ctc_searches.append((log_probs, {**options, "vocab": vocab}))
+    ids = rf.set_sparse_dim(ids, (words and words.dim) or target_dim or class_dim)
+    return SearchResult(ids, scores, spatial_dim, beam_dim)
