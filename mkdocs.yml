@@ -24,6 +24,7 @@ nav:
       - guide/datasets.md
       - guide/text-datasets.md
       - guide/audio.md
+      - guide/corpora.md
       - guide/rasr-data.md
       - guide/combining-datasets.md
       - guide/pretrained.md
@@ -34,6 +35,7 @@ nav:
       - guide/gpu.md
       - guide/clusters.md
       - guide/sisyphus.md
+      - guide/scoring.md
       - guide/tools.md
       - guide/export.md
       - guide/onnx.md
