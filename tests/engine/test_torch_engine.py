@@ -231,10 +231,28 @@ class forward_callback(ForwardCallbackIface):
     np.testing.assert_allclose(np.load("times2.npy"), 2 * np.load("times1.npy"), rtol=1e-5)
 
 
-def test_bfloat16_as_the_default_dtype_is_mixed_precision():
+def test_mixed_precision_gives_nearly_the_weights_of_float32(monkeypatch):
+    monkeypatch.setattr("returnn_tf.engine.optim.mixed_precision._cpu_multiplies_bfloat16", lambda: True)
     assert compute_dtype(Config({"backend": "torch", "default_float_dtype": "bfloat16"})) == "bfloat16"
-    returnn_tf.train(configured("adam"), default_float_dtype="bfloat16", num_epochs=1)
-    assert weights("model.001.pt")["output.weight"].dtype == "float32"
+    returnn_tf.train(configured("sgd"), torch_amp="bfloat16", grad_scaler=None)
+    found = weights("model.002.pt")["output.weight"]
+    exact = json.loads((RECORDINGS / "sgd.json").read_text())["weights"]["output.weight"]
+    assert found.dtype == "float32" and 5e-5 < np.abs(found - exact).max() < 0.02
+
+
+def test_gradient_noise_is_new_in_each_step_and_cut_at_two_deviations():
+    flat = """
+optimizer, learning_rate, num_epochs, max_seqs, gradient_noise = {"class": "sgd"}, 1.0, 1, 1, 0.5
+def get_model(**_):
+    model = rf.Module()
+    model.weight = rf.Parameter([Dim(9999)], initial=0.0)
+    return model
+def train_step(*, model, **_):
+    (0 * rf.reduce_sum(model.weight, axis=model.weight.dims)).mark_as_loss("flat")
+"""
+    returnn_tf.train(configured("sgd", flat))
+    truncated = 0.8796  # the deviation of what is left of a standard normal distribution
+    assert weights("model.001.pt")["weight"].std() == pytest.approx(0.5 * truncated * 12**0.5, rel=0.03)
 
 
 def test_the_amp_policy_of_a_block_decides_how_its_products_round():
