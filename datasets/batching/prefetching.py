@@ -2,7 +2,8 @@
 
 Plain `from_generator(...).prefetch(...)` is too slow for small models. It costs about 0.3 ms more for each batch, which
 is a fifth of a step of 2 ms, and 10 ms more for each epoch. So an element here holds several batches, and pipelines are
-used again. It would also turn a dataset's exceptions into TensorFlow's, and read on after the loop has been left.
+used again. It would also turn a dataset's exceptions into TensorFlow's, read on after the loop has been left, and in
+TensorFlow 2.22 change the settings of the process's C allocator.
 """
 
 from __future__ import annotations
@@ -14,13 +15,12 @@ import threading
 import time
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tensorflow as tf
 
-from returnn_tf.base.memory import restore_allocator_settings
 from returnn_tf.tensor.tf_internals import flat_elements
 
 if TYPE_CHECKING:
@@ -45,24 +45,35 @@ def prefetched(batches: Iterator[Batch], spec: Mapping[str, tf.TensorSpec]) -> G
 class _Pipeline:
     """Making one traces several functions, so each serves epoch after epoch with other `bundles`."""
 
-    bundles: Callable[[], Iterator[list[Batch]]]
+    bundles: Iterator[list[Batch]]
 
     def __init__(self, spec: Mapping[str, tf.TensorSpec]) -> None:
-        self._keys, self._specs = list(spec), tuple(spec.values()) * _BUNDLE_SIZE
-        self._blanks = [np.zeros([size or 0 for size in s.shape], s.dtype.as_numpy_dtype) for s in self._specs]
-        generated = tf.data.Dataset.from_generator(self._arrays, output_signature=self._specs)
-        self._dataset = generated.prefetch(_PREFETCHED_BUNDLES).with_options(_options())
+        self._keys, specs = list(spec), tuple(spec.values()) * _BUNDLE_SIZE
+        self._blanks = [np.zeros([size or 0 for size in s.shape], s.dtype.as_numpy_dtype) for s in specs]
+        element_spec = tf.TensorSpec([], tf.bool), *specs
+
+        def element(_: tf.Tensor) -> tuple[tf.Tensor, ...]:
+            tensors = tf.numpy_function(self._next, [], [each.dtype for each in element_spec])
+            for tensor, each in zip(tensors, element_spec, strict=True):
+                tensor.set_shape(each.shape)
+            return tuple(tensors)
+
+        as_written = tf.autograph.experimental.do_not_convert
+        endless = tf.data.Dataset.range(2**62).map(as_written(element))
+        elements = endless.take_while(as_written(lambda has_batches, *_: has_batches))
+        self._dataset = elements.prefetch(_PREFETCHED_BUNDLES).with_options(_options())
 
     def __iter__(self) -> Iterator[list[dict[str, tf.Tensor]]]:
         """The tensors of each bundle, followed by blanks."""
-        for flat in flat_elements(self._dataset):
-            yield [dict(zip(self._keys, flat[at:], strict=False)) for at in range(0, len(flat), len(self._keys))]
+        for _, *flat in flat_elements(self._dataset):
+            tensors = iter(flat)
+            yield [{key: next(tensors) for key in self._keys} for _ in range(_BUNDLE_SIZE)]
 
-    def _arrays(self) -> Iterator[tuple[np.ndarray, ...]]:
-        restore_allocator_settings()
-        for bundle in self.bundles():
-            arrays = [batch.tensors[key] for batch in bundle for key in self._keys]
-            yield *arrays, *self._blanks[len(arrays) :]
+    def _next(self) -> list[Any]:
+        """Whether there is another bundle, and its arrays."""
+        bundle = next(self.bundles, [])
+        arrays = [batch.tensors[key] for batch in bundle for key in self._keys]
+        return [bool(bundle), *arrays, *self._blanks[len(arrays) :]]
 
 
 def _prefetched(batches: Iterator[Batch], spec: Mapping[str, tf.TensorSpec]) -> Generator[Batch, None, None]:
@@ -99,7 +110,7 @@ def _prefetched(batches: Iterator[Batch], spec: Mapping[str, tf.TensorSpec]) -> 
 
     idle = _idle_pipelines[frozenset(spec.items())]
     pipeline = idle.pop() if idle else _Pipeline(spec)
-    pipeline.bundles = bundles
+    pipeline.bundles = bundles()
     try:
         for fetched in pipeline:
             for batch, tensors in zip(made.popleft(), fetched, strict=False):

@@ -9,7 +9,7 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-__all__ = ["collector_paused", "keep_freed_memory", "release_freed_memory", "restore_allocator_settings", "share_heaps"]
+__all__ = ["collector_paused", "keep_freed_memory", "release_freed_memory", "share_heaps"]
 
 # The parameters of mallopt(3).
 _SETTINGS = {
@@ -28,7 +28,8 @@ def keep_freed_memory() -> None:
     """
     if platform.libc_ver()[0] == "glibc":
         _chosen.update(setting for variable, setting in _SETTINGS.items() if variable not in os.environ)
-        restore_allocator_settings()
+        for parameter, value in _chosen.items():
+            ctypes.CDLL(None).mallopt(parameter, value)
 
 
 def share_heaps(threads: int) -> None:
@@ -44,12 +45,6 @@ def release_freed_memory() -> None:
     """After `keep_freed_memory`: return what is free now, such as the memory of weights that have been packed."""
     if _chosen:
         ctypes.CDLL(None).malloc_trim(0)
-
-
-def restore_allocator_settings() -> None:
-    """Repeat what `keep_freed_memory` has set, if it was called. TensorFlow 2.22's data generators undo it."""
-    for parameter, value in _chosen.items():
-        ctypes.CDLL(None).mallopt(parameter, value)
 
 
 @contextmanager
