@@ -38,7 +38,7 @@ def read_common_voice_table(path: str) -> list[Utterance]:
         except UserError as error:
             raise at_line(error, path, line) from None
     refuse_duplicates(utterances)
-    return with_distinct_recordings(utterances, lambda each: os.path.splitext(each.file)[0])
+    return with_distinct_recordings(utterances, lambda each: os.path.splitext(each.file.removeprefix(clips))[0])
 
 
 def _utterance(row: dict[str, str], clips: str, lengths: dict[str, float], manifest: str, line: int) -> Utterance:

@@ -151,7 +151,8 @@ def _utterance(
     """`entry` is a cut or a supervision."""
     start, seconds = as_seconds(entry.get("start"), "'start'"), as_seconds(entry.get("duration"), "'duration'")
     check_span(start, start + seconds, recording.seconds)
-    source, channel = _source_of(as_channel(entry.get("channel", 0), "'channel'"), recording)
+    stated_channel = as_channel(entry.get("channel", 0), "'channel'")
+    source, channel = _source_of(stated_channel, recording)
     speed = recording.effects.speed if recording.effects else 1.0
     return Utterance(
         as_name(entry.get("id"), "'id'"),
@@ -163,6 +164,7 @@ def _utterance(
         speaker,
         seconds,
         recording.name,
+        None if stated_channel == channel else str(_as_tuple(stated_channel)[0] + 1),
         storage=source.storage,
         effects=recording.effects,
         manifest=manifest,

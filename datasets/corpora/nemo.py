@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from typing import Any
 
@@ -24,6 +25,7 @@ from returnn_tf.datasets.corpora.utterance import Utterance, stem
 
 __all__ = ["read_nemo_manifest"]
 
+_END_OF_TAG = re.compile(r"(@[\d.e-]+)?(#\d+)?\Z")
 _NOT_IMPLEMENTED = {
     "shard_id": "Name the manifest of the audio files, not that of a tarred dataset.",
     "text_filepath": "Write the transcript as 'text'.",
@@ -39,7 +41,12 @@ def read_nemo_manifest(path: str) -> list[Utterance]:
         except UserError as error:
             raise at_line(error, path, line) from None
     refuse_duplicates(utterances)
-    return with_distinct_recordings(utterances, lambda each: os.path.splitext(each.file)[0])
+    return with_distinct_recordings(utterances, _file_as_written)
+
+
+def _file_as_written(utterance: Utterance) -> str:
+    """Without its extension. Unlike `file`, this does not depend on the working directory."""
+    return os.path.splitext(_END_OF_TAG.sub("", utterance.tag))[0]
 
 
 def _utterance(entry: dict[str, Any], paths: AudioPaths, manifest: str, line: int) -> Utterance:

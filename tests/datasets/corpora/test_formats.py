@@ -190,7 +190,9 @@ def test_samples_are_those_that_lhotse_loads(name, count, monkeypatch):
 
 
 def test_a_cut_joins_its_supervisions_and_recordings_stand_alone(tmp_path):
-    assert read_corpus(RECORDED / "cuts.jsonl")[-1].text == "a b grün"
+    cuts = read_corpus(RECORDED / "cuts.jsonl")
+    assert cuts[-1].text == "a b grün"
+    assert [(each.channel, each.ctm_name) for each in cuts if each.tag == "far"] == [(1, ("meeting", "3"))]
     first_line = gzip.decompress((RECORDED / "toy_recordings_dev.jsonl.gz").read_bytes()).splitlines()[0]
     (whole,) = read_corpus(write_files(tmp_path, {"recordings.jsonl": first_line}) / "recordings.jsonl")
     assert (whole.tag, whole.text, whole.channel, whole.seconds) == ("stereo", None, (0, 1), 0.2)
