@@ -62,7 +62,7 @@ def match(references: TextFile, hypotheses: TextFile, *, allow_missing: bool, al
     if hypotheses.format == "ctm":
         method, found = "recording and time", _by_time(references, hypotheses)
     else:
-        method, found = _by_id(references, hypotheses.by_id)
+        method, found = _by_id(references, _with_spaces(hypotheses.by_id, references.by_id))
     expected = references.by_id
     missing, extra = [name for name in expected if name not in found], [name for name in found if name not in expected]
     with located(place(hypotheses.path, 0)):
@@ -185,6 +185,12 @@ def _likeness(words: set[str], others: set[str]) -> float:
 
 
 # By id
+
+
+def _with_spaces(found: dict[str, str], tags: Collection[str]) -> dict[str, str]:
+    """An id in Kaldi's `text` has "_" where its tag has spaces."""
+    spelled = {"_".join(split_words(tag)): tag for tag in tags if " " in tag and tag not in found}
+    return {name if name in tags else spelled.get(name, name): text for name, text in found.items()}
 
 
 def _by_id(references: TextFile, found: dict[str, str]) -> tuple[str, dict[str, str]]:

@@ -22,7 +22,13 @@ _WIDTH = 100
 
 @collector_paused()
 def score(
-    matching: Matching, *, ignore_case: bool, ignore_punctuation: bool, seed: int, bleu_tokenizer: str
+    matching: Matching,
+    *,
+    ignore_case: bool,
+    ignore_punctuation: bool,
+    ignore_spaces: bool,
+    seed: int,
+    bleu_tokenizer: str,
 ) -> dict[str, Any]:
     """All results as plain values, which docs/guide/scoring.md describes."""
     pairs, options = matching.pairs, {"ignore_case": ignore_case, "ignore_punctuation": ignore_punctuation}
@@ -37,7 +43,8 @@ def score(
     references, hypotheses = list(map(" ".join, expected)), list(map(" ".join, found))
     alignments = list(map(align, expected, found))
     words = list(map(Counts.of, alignments))
-    characters = list(map(character_counts, references, hypotheses))
+    gap = "" if ignore_spaces else " "
+    characters = list(map(character_counts, map(gap.join, expected), map(gap.join, found)))
     confusions = Counter(step for steps in alignments for step in steps if step[0] != step[1])
     return {
         "wer": _error_rate(words, seed),
@@ -47,6 +54,7 @@ def score(
         "missing": matching.missing,
         "extra": matching.extra,
         **options,
+        "ignore_spaces": ignore_spaces,
         "seed": seed,
         "confusions": [
             {"reference": step[0], "hypothesis": step[1], "count": count} for step, count in confusions.most_common()
@@ -76,25 +84,36 @@ def as_text(result: dict[str, Any], *, num_confusions: int, num_alignments: int)
 
 def _summary(result: dict[str, Any], num_wrong: int) -> list[str]:
     lines = []
-    for key, unit in ("wer", "words"), ("cer", "characters"):
+    for key, unit in ("wer", "word"), ("cer", "character"):
         rate = result[key]
         interval = "  (95% interval {:.2f} to {:.2f})".format(*rate["interval"]) if rate["interval"] else ""
-        kinds = "{substitutions} substitutions, {deletions} deletions, {insertions} insertions".format(**rate)
+        kinds = ", ".join(_counted(rate[f"{kind}s"], kind) for kind in ("substitution", "deletion", "insertion"))
         lines.append(f"{key.upper()}  {rate['percent']:6.2f}%{interval}")
-        lines.append(f"      {rate['errors']} errors in {rate['total']} {unit}: {kinds}")
+        lines.append(f"      {_errors_in(rate, unit)}: {kinds}")
     lines += [f"BLEU {result['bleu']['score']:6.2f}   ({result['bleu']['signature']})", ""]
-    lines.append(f"{len(result['utterances'])} utterances, matched by {result['matched_by']}; {num_wrong} have errors.")
+    utterances = _counted(len(result["utterances"]), "utterance")
+    lines.append(f"{utterances}, matched by {result['matched_by']}; {num_wrong} with errors.")
     if missing := result["missing"]:
         lines.append(f"{len(missing)} have no hypothesis, and count as deleted: {examples(missing)}.")
     if extra := result["extra"]:
         lines.append(f"{len(extra)} hypotheses have no reference, and are left out: {examples(extra)}.")
     if ignored := [name for name in ("case", "punctuation") if result[f"ignore_{name}"]]:
         lines.append(f"Ignored: {' and '.join(ignored)}.")
+    if result["ignore_spaces"]:
+        lines.append("The CER counts no spaces.")
     if count := sum(each["count"] for each in result["confusions"] if _differs_only_in_form(each)):
         lines.append(
-            f"{count} substitutions are of case or punctuation alone: see --ignore-case, --ignore-punctuation."
+            f"{_counted(count, 'substitution')} of case or punctuation alone: see --ignore-case, --ignore-punctuation."
         )
     return lines
+
+
+def _errors_in(counts: dict[str, Any], unit: str) -> str:
+    return f"{_counted(counts['errors'], 'error')} in {_counted(counts['total'], unit)}"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def _differs_only_in_form(confusion: dict[str, Any]) -> bool:
@@ -116,7 +135,7 @@ def _confusions(confusions: list[dict[str, Any]], limit: int) -> Iterator[list[s
 
 def _alignment(utterance: dict[str, Any]) -> list[str]:
     """The two texts above each other, with S, D or I below each error, in blocks that fit the width."""
-    lines = [f"{_shown(utterance['id'])}: {utterance['errors']} errors in {utterance['total']} words"]
+    lines = [f"{_shown(utterance['id'])}: {_errors_in(utterance, 'word')}"]
     rows, used = list[str](), _WIDTH
     for step in utterance["alignment"]:
         width = max(cell_len(_shown(word or "*")) for word in step)

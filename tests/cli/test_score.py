@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 from audio_files import write_files
 
+from returnn_tf.base import Config
 from returnn_tf.cli import main
+from returnn_tf.engine.tasks.search_file import Result, SearchFile
 from returnn_tf.scoring.measures import Counts, align, confidence_interval
 
 CORPUS = {
@@ -79,7 +81,7 @@ def test_the_report(run):
     report = run("data", HYPOTHESES["kaldi"].replace("hat", "帽\x1b"), "--alignments=2")
     assert report.startswith("WER   44.44%  (95% interval 25.00 to 100.00)\n      4 errors in 9 words: 1 subst")
     assert "Commonest substitutions\n     1  cat -> 帽\\x1b\n" in report
-    assert "u1: 1 errors in 4 words\n  REF the cat    sat down\n  HYP the 帽\\x1b sat down\n          S\n" in report
+    assert "u1: 1 error in 4 words\n  REF the cat    sat down\n  HYP the 帽\\x1b sat down\n          S\n" in report
     assert "  HYP *** ***\n      D   D\n" in report
     assert "u2:" not in report
 
@@ -95,7 +97,22 @@ def test_case_and_punctuation_count_unless_ignored(run):
     assert counts(run(*texts, "--json")) == [5, 4, 0, 1]
     assert counts(run(*texts, "--json", "--ignore-punctuation")) == [6, 2, 0, 0]
     assert counts(run(*texts, "--json", "--ignore-punctuation", "--ignore-case")) == [6, 0, 0, 0]
-    assert "1 substitutions are of case or punctuation alone" in run("u1 Yes.\n", "u1 yes\n")
+    assert "1 substitution of case or punctuation alone" in run("u1 Yes.\n", "u1 yes\n")
+
+
+def test_spaces_count_unless_ignored(run):
+    texts = "u1 今天 天气 好\n", "u1 今天天 汽好\n"
+    assert run(*texts, "--json")["cer"]["total"] == 7
+    assert counts(run(*texts, "--json", "--ignore-spaces"), "cer") == [5, 1, 0, 0]
+
+
+@pytest.mark.parametrize("kind", ["txt", "py"])
+@pytest.mark.parametrize("has_beam", [False, True])
+def test_what_a_search_writes(run, tmp_path, kind, has_beam):
+    file = SearchFile(Config({"search_output_file_format": kind}), str(tmp_path / "search"), by_layer=False)
+    values = [[(-0.5, text), (-np.inf, "a")] if has_beam else text for text in HEARD.values()]
+    file.write(list(map(Result, range(3), HEARD, values))[::-1])
+    assert counts(run("data", (tmp_path / "search").read_text(), "--json")) == [9, 1, 2, 1]
 
 
 def test_missing_and_extra_hypotheses(run):

@@ -28,6 +28,7 @@ def main(words: Sequence[str] | None = None, prog: str | None = None) -> int:
     add("--layer", metavar="NAME", help="the one to score, of a search with several output layers")
     add("--ignore-case", action="store_true", help="compare in lower case")
     add("--ignore-punctuation", action="store_true", help="compare without punctuation")
+    add("--ignore-spaces", action="store_true", help="count no spaces in the CER, as is usual for Chinese or Japanese")
     add("--allow-missing", action="store_true", help="count the words of a reference without a hypothesis as deleted")
     add("--allow-extra", action="store_true", help="leave out the hypotheses that have no reference")
     add("--confusions", type=position, default=10, metavar="N", help="list so many of each kind (default: 10)")
@@ -50,6 +51,7 @@ def _score(arguments: argparse.Namespace) -> None:
             matching,
             ignore_case=arguments.ignore_case,
             ignore_punctuation=arguments.ignore_punctuation,
+            ignore_spaces=arguments.ignore_spaces,
             seed=arguments.seed,
             bleu_tokenizer=arguments.bleu_tokenizer,
         )
