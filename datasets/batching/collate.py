@@ -80,6 +80,8 @@ class Collator:
         frames = self._read_unchecked(batch)
         if not len(frames):
             return self._zeros(0, *(size or 0 for size in frame_shapes[0]))
+        if self.shape == (None,) and self.num_classes is None and frames.shape[1:] == (1,):
+            frames = frames[:, 0]  # The audio features "raw" have an axis of size 1.
         if not any(_matches(frames.shape[1:], shape) for shape in frame_shapes):
             self._refuse_shape(batch[batch.counts[self.key] > 0])
         frames = self._converted(frames, batch)

@@ -258,6 +258,7 @@ class ModelRuntime:
         self.networks = networks = Networks(self.config, epoch, self.steps_done, self.stages, self._get_model_at(epoch))
         self.stage, self.extern_data, self.resolve = networks.stage, networks.extern_data, networks.resolve
         self.module = networks.module
+        self.sample_rates.add_pretrained(self.module)
         self.stores = [VariableStore(_seed(self.config)) for _ in self.strategy.devices]
         self.store = self.stores[0]
 

@@ -14,6 +14,7 @@ from returnn_tf.datasets import Dataset
 from returnn_tf.datasets.core.from_config import config_dataset
 from returnn_tf.datasets.core.sample_rates import RateChoice, Rates
 from returnn_tf.engine.checkpoints.files import Checkpoint, checkpoint_to_load, newest_checkpoint
+from returnn_tf.frontend.module import Module
 
 __all__ = ["RECORD", "ModelRates", "common_record", "impose_rate_of_config"]
 
@@ -28,12 +29,14 @@ class ModelRates:
 
     That is the rate recorded there and in preloaded checkpoints, or without a record the rate of the training set.
     A new training may depart from what it preloads or imports, by stating a `sample_rate` in its datasets.
-    The config key of that name states the rate of the model itself, and holds for all datasets.
+    The config key of that name states the rate of the model itself, and holds for all datasets. So does the rate of a
+    pretrained module.
     """
 
     def __init__(self, config: Config, checkpoint: Checkpoint | None) -> None:
         self._config = config
         self._records: dict[Checkpoint, Rates] = {}
+        self._pretrained = Rates()
         self._training_set: RateChoice | None = None
         self._is_new_training = False
         self._announced: set[str] = set()
@@ -42,6 +45,12 @@ class ModelRates:
     def add(self, checkpoints: Iterable[Checkpoint]) -> None:
         """Take note of checkpoints that parameters come from."""
         self._records |= {each: _recorded(each) for each in checkpoints if each not in self._records}
+
+    def add_pretrained(self, model: Module | None) -> None:
+        """Take note of the `sample_rate` of each module in `model` that has pretrained weights."""
+        hearing = [each for each in model.modules() if "sample_rate" in vars(each)] if model is not None else []
+        pretrained = [each for each in hearing if any(param.is_pretrained for param in each.parameters())]
+        self._pretrained = Rates(frozenset(vars(each)["sample_rate"] for each in pretrained), "the pretrained model")
 
     def train_on(self, dataset: Dataset, *, resumes: bool) -> None:
         """The first training set with audio counts. Pretraining may bring others."""
@@ -67,7 +76,9 @@ class ModelRates:
         """Those of the model. There are none if nothing tells them."""
         training_set, records = self._training_set, [each for each in self._records.values() if each]
         if (rate := self._config.settings.sample_rate) is not None:
-            return _configured(rate, [] if self._is_new_training else records)
+            return _configured(rate, filter(None, [self._pretrained, *([] if self._is_new_training else records)]))
+        if self._pretrained:
+            return self._pretrained
         if training_set and self._is_new_training and (stated := training_set.stated_rates(_TRAINING_SET)):
             return stated
         if records:
