@@ -96,7 +96,7 @@ def _replay_parser() -> _Parser:
 
 def _export_parser() -> _Parser:
     parser = _Parser("export", "Write the trained model as a SavedModel or as ONNX, and check that in a fresh process.")
-    parser.add_argument("configs", nargs="+", metavar="CONFIG")
+    parser.add_argument("configs", nargs="+", metavar="CONFIG", help="or a pretrained model's name or folder")
     parser.add_argument("--output", required=True, metavar="DIR", help="a new or empty folder")
     parser.add_argument("--format", choices=["saved_model", "onnx"], default="saved_model")
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier export in that folder")

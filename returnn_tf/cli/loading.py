@@ -16,6 +16,7 @@ from returnn_tf.base.config import compile_config
 from returnn_tf.base.cpus import limit_tensorflow_threads
 from returnn_tf.base.files import PathLike
 from returnn_tf.base.memory import keep_freed_memory
+from returnn_tf.base.model_names import is_pretrained
 from returnn_tf.base.process import redirected_descriptor
 
 __all__ = ["import_tensorflow_quietly", "load_config"]
@@ -25,12 +26,20 @@ _EXTRAS = ("jax", "keras.src.optimizers", "scipy.sparse")
 
 
 def load_config(paths: Sequence[PathLike], overrides: Mapping[str, str]) -> Config:
-    """Run the config files. TensorFlow is imported first, because they may import it, and that would be loud."""
-    for path in paths:
+    """Run the config files. TensorFlow is imported first, because they may import it, and that would be loud.
+
+    A pretrained model's name or folder may stand in place of the files.
+    """
+    is_model = len(paths) == 1 and is_pretrained(paths[0])
+    for path in () if is_model else paths:
         compile_config(path)
     keep_freed_memory()
     import_tensorflow_quietly()
     compat.install()
+    if is_model:
+        from returnn_tf.pretrained import config_of
+
+        return compat.load_config(config_of(paths[0]), overrides)
     return compat.load_config(paths, overrides)
 
 

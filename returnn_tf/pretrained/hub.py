@@ -6,7 +6,6 @@ import abc
 import dataclasses
 import json
 import os
-import re
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,7 +24,7 @@ from returnn_tf.engine.checkpoints.torch_archive import BadArchive, describe, re
 from returnn_tf.engine.checkpoints.torch_pickle import TensorView
 from returnn_tf.network.initializers import StoredValues
 
-__all__ = ["INSTALL_HINT", "Description", "Read", "Stored", "Weights", "is_pretrained", "matrix", "model_folder"]
+__all__ = ["INSTALL_HINT", "Description", "Read", "Stored", "Weights", "matrix", "model_folder"]
 
 INSTALL_HINT = "Install the extra: pip install 'returnn-tf[pretrained]'."
 
@@ -44,18 +43,6 @@ _DESCRIPTIONS = (
 )
 """The small files that any of the families reads."""
 _TYPES = {"BF16": tf.bfloat16.as_numpy_dtype, "F16": np.float16, "F32": np.float32, "F64": np.float64}
-
-
-def is_pretrained(source: object) -> bool:
-    """Whether `source` is a model's folder or looks like a name on the Hub, and so is not the path of a config.
-
-    A mistyped path is not sent to the Hub: it ends as configs do, or its first part is a folder here.
-    """
-    if isinstance(source, str | os.PathLike) and Path(source, "config.json").is_file():
-        return True
-    if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source, re.ASCII):
-        return False
-    return not (source.endswith((".config", ".cfg", ".conf", ".py", ".json")) or Path(source).parent.exists())
 
 
 def model_folder(model: PathLike, files: Sequence[str] | None = None) -> Path:
