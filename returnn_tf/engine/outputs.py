@@ -26,6 +26,9 @@ def batch_major(
         raise UserError(f"its output {output} has no value for each sequence.", where=f"layer {layer!r}")
     rows = [batch_dim, *filter(None, [beam or output.beam_dim])]
     own = sorted(output.dims_without(*rows), key=lambda dim: (not dim.is_dynamic, dim is output.feature_dim))
+    if others := [each for dim in own if dim.is_dynamic for each in run.sizes(dim).dims_without(*rows)]:
+        message = f"its lengths differ along {others[0]}, and so a sequence's result is no array."
+        raise UserError(message, "If that dim is a beam, use a search.", f"layer {layer!r}")
     values = output.raw_as([*rows, *own])
     shape = tf.shape(values)[: len(rows)]
     return values, [tf.broadcast_to(run.sizes(dim).raw_as(rows), shape) for dim in own if dim.is_dynamic]
