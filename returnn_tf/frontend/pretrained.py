@@ -100,7 +100,8 @@ def load_whisper(model: PathLike, *, dropout: float = 0.0) -> Module:
 
     Its weights are the initial values of the parameters. A call with samples and tokens gives the logits.
     `loss(samples, text)` and `search(samples)` add the special tokens that the config keys `whisper_*` ask for.
-    `extern_data` and `forward_step` serve as those keys of a config, and `tokenizer` as a dataset's `targets`.
+    `extern_data` and `forward_step` serve as those keys of a config, and `audio_options` and `tokenizer` as a dataset's
+    `audio` and `targets`.
 
     Args:
         model: A folder, or a name on the Hugging Face Hub.

@@ -1,13 +1,20 @@
 """A tiny random Whisper against its forward pass in NumPy."""
 
 import numpy as np
+import onnxruntime
 import pytest
+import soundfile
+import soxr
+import tensorflow as tf
 import tiny_whisper as tiny
 from tiny_whisper import END, ENGLISH, GERMAN, NO_TIMESTAMPS, PREVIOUS, START, TRANSCRIBE, TRANSLATE
 
 import returnn_tf
 import returnn_tf.frontend as rf
 from returnn_tf.base import Config, UserError
+from returnn_tf.cli import loading
+from returnn_tf.export import verification
+from returnn_tf.export.saved_model.text import spelt_words
 from returnn_tf.pretrained.whisper.windows import WindowDecoder
 from returnn_tf.speech.dtw import label_spans
 
@@ -122,12 +129,70 @@ def test_the_loss_covers_the_start_the_text_and_the_end_but_no_prompt(folder):
         assert total == pytest.approx(-sum(log_probs[i - 1, tokens[i]] for i in range(4, len(tokens))), abs=1e-3)
 
 
+def test_fine_tuning_starts_from_the_files_and_hears_clips_at_their_rate(tmp_path):
+    texts = ["ab", "c"]
+    for name, clip in zip("xy", CLIPS, strict=True):
+        soundfile.write(tmp_path / f"{name}.wav", clip[::2], 8000, "FLOAT")
+    (tmp_path / "train.tsv").write_text("x.wav\tab\ny.wav\tc\n")
+    whisper = rf.load_whisper(tiny.write(tmp_path, generation={"suppress_tokens": []}))
+    audio = {key: value for key, value in whisper.audio_options.items() if key != "sample_rate"}
+    data = {"class": "AudioFileDataset", "path": str(tmp_path / "train.tsv"), "audio": audio}
+
+    def train_step(*, model, extern_data):
+        model.loss(extern_data["data"], extern_data["classes"]).mark_as_loss("ce")
+
+    config = {
+        "extern_data": whisper.extern_data,
+        "get_model": lambda **_: whisper,
+        "train_step": train_step,
+        "forward_step": whisper.forward_step,
+        "train": data | {"targets": whisper.tokenizer, "repeat_epoch": 60},
+        "whisper_language": "en",
+        "optimizer": {"class": "adam"},
+        "learning_rate": 0.02,
+        "max_seqs": 2,
+        "batch_size": 20000,
+        "num_epochs": 1,
+    }
+    tuned = returnn_tf.train(config)
+    heard = [soxr.resample(clip[::2], 8000, 16000) for clip in CLIPS]
+    assert [best.text for (best,) in tuned.search(data=heard)] == texts
+    with pytest.raises(UserError, match="8000, but the pretrained model was trained on audio at 16000"):
+        returnn_tf.train(config, sample_rate=8000)
+
+
+def test_an_exported_search_detects_the_language_and_refuses_long_clips(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(verification, "run_fresh", lambda function, *arguments: function(*arguments))
+    model.export(tmp_path, format="onnx", signatures=["search"])
+    session = onnxruntime.InferenceSession(tmp_path / "search.onnx")
+    samples = np.float32([CLIPS[0], np.pad(CLIPS[1], (0, 3900), constant_values=1)])
+    found = session.run(["output", "output_lengths"], {"data": samples, "data_lengths": np.int32([6400, 2500])})
+    for (labels,), (length,), clip in zip(*found, CLIPS, strict=True):
+        assert labels[:length].tolist() == greedy(clip, [START, language_of(clip), TRANSCRIBE, NO_TIMESTAMPS])
+    with pytest.raises(Exception, match="out of data bounds"):
+        session.run(None, {"data": np.zeros([1, 6401], "float32"), "data_lengths": np.int32([6401])})
+
+
+def test_a_saved_model_spells_the_tokens(folder):
+    tokens = tf.constant([[START, 94, 95, 96, 94, 0], [tiny.TIME, 94, 95, tiny.TIME + 1, 0, 0]])
+    texts = spelt_words(rf.load_whisper(folder).tokenizer, tokens, tf.constant([6, 4])).numpy()
+    assert [text.decode() for text in texts] == ["é !", "<|0.00|> \N{REPLACEMENT CHARACTER}<|0.02|>"]
+
+
+def test_commands_take_a_model_in_place_of_a_config(folder, monkeypatch):
+    monkeypatch.setattr(loading, "keep_freed_memory", lambda: None)
+    monkeypatch.setattr(loading.compat, "install", lambda: None)
+    settings = loading.load_config([folder], {"beam_size": "4"}).settings
+    assert (settings.sample_rate, settings.beam_size) == (16000, 4)
+
+
 def test_the_tokenizer(folder):
     tokenizer = rf.load_whisper(folder).tokenizer
     assert tokenizer.get_seq("!é") == [94, 0, 95, 96]
     assert tokenizer.text(tokenizer.text_tokens("<|en|>")) == "<|en|>"
     tokens = [tiny.TIME, 94, 0, tiny.TIME + 5, END]
-    assert (tokenizer.get_seq_labels(tokens), tokenizer.get_seq_words(tokens)) == ("<|0.00|> !<|0.10|>", "!")
+    assert (tokenizer.get_seq_words(tokens), tokenizer.text(tokens)) == ("<|0.00|> !<|0.10|>", " !")
+    assert tokenizer.get_seq_words([START, 94, 95, 96, 94, 95]) == "é \N{REPLACEMENT CHARACTER}"
 
 
 @pytest.mark.parametrize(

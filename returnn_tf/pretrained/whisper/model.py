@@ -34,6 +34,7 @@ class Whisper(rf.Module):
     Attributes:
         encoder: From samples to frames.
         decoder: From tokens to the logits of the next ones.
+        audio_options: For the `audio` of a dataset: the samples as they are.
         tokenizer: A vocabulary, for the `targets` of a dataset.
         rules: Which tokens a search may choose.
         alignment_heads: The layer and the index of each head of the cross-attention that follows the time.
@@ -54,6 +55,7 @@ class Whisper(rf.Module):
         self.encoder, self.decoder, self.tokenizer, self.rules = encoder, decoder, tokenizer, rules
         self.alignment_heads, self.defaults = alignment_heads, defaults
         self.vocab_dim, self.sample_rate = decoder.vocab_dim, encoder.framing.sample_rate
+        self.audio_options = {"features": "raw", "sample_rate": self.sample_rate, "peak_normalization": False}
         self.max_tokens: int = decoder.pos_enc.position_dim.dimension
         token_dims = [rf.batch_dim, rf.Dim(None, name="tokens")]
         self.extern_data = {
@@ -165,7 +167,11 @@ class Whisper(rf.Module):
 
     def search(self, samples: rf.Tensor) -> SearchResult:
         """The `beam_size` best token sequences of each clip, without the special tokens before and after the text."""
-        encoder, timestamps = self.encode(samples), current_settings().whisper_timestamps
+        return self.search_encoded(self.encode(samples))
+
+    def search_encoded(self, encoder: rf.State) -> SearchResult:
+        """`search` on what `encode` has given."""
+        timestamps = current_settings().whisper_timestamps
         language: rf.Tensor | int = self.request().language
         if self.tokenizer.special.languages and language == DETECT:
             language, _ = self.first_impression(encoder)
@@ -173,12 +179,12 @@ class Whisper(rf.Module):
 
     def forward_step(self, *, extern_data: rf.TensorDict, **_: Any) -> None:
         """For the config key. It gives "output" and "scores" of `search`, or "logits" for the tokens in "classes"."""
-        wanted = rf.get_run_ctx().wanted_outputs
+        wanted, encoder = rf.get_run_ctx().wanted_outputs, self.encode(extern_data["data"])
         if "logits" in wanted:
             tokens = extern_data["classes"]
-            self(extern_data["data"], tokens).mark_as_output("logits", shape=[*tokens.dims, self.vocab_dim])
+            self.decode(encoder, tokens)[0].mark_as_output("logits", shape=[*tokens.dims, self.vocab_dim])
         if set(wanted) != {"logits"}:
-            labels, scores, label_dim, beam_dim = self.search(extern_data["data"])
+            labels, scores, label_dim, beam_dim = self.search_encoded(encoder)
             labels.mark_as_default_output(shape=[rf.batch_dim, beam_dim, label_dim])
             scores.mark_as_output("scores", shape=[rf.batch_dim, beam_dim])
 

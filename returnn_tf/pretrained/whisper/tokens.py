@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
+import functools
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,11 +12,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from returnn_tf.base.errors import UserError
+from returnn_tf.datasets import Vocabulary
 from returnn_tf.pretrained.tokenizer import PretrainedTokenizer
 
 __all__ = ["SECONDS_PER_TIMESTAMP", "SpecialTokens", "WhisperTokenizer"]
 
 SECONDS_PER_TIMESTAMP = 0.02
+
+_BYTE_OF = dict(enumerate([*range(0x21), *range(0x7F, 0xA1), 0xAD], start=0x100))
+"""In tokenizer.json a byte is its character in Latin-1. Those that do not print take the code points from 256 on."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,16 +80,16 @@ class WhisperTokenizer(PretrainedTokenizer):
         """The tokens of `text` as it stands. What looks like a special token is text too."""
         return [token for part in re.split(r"(?<=<)(?=\|)", text) for token in self._encoded(part)]
 
-    def get_seq_labels(self, seq: ArrayLike) -> str:
-        """The text, with its time stamps if it has any."""
-        parts = []
-        for is_time, run in itertools.groupby(np.asarray(seq, int).tolist(), self.special.first_timestamp.__le__):
-            tokens = list(run)
-            parts += [f"<|{self.special.seconds(each):.2f}|>" for each in tokens] if is_time else [self.text(tokens)]
-        return "".join(parts).strip()
+    # Exports spell a text from `piece_spellings`, as these do.
+    get_seq_labels, get_seq_words = Vocabulary.get_seq_labels, Vocabulary.get_seq_words
 
-    def get_seq_words(self, seq: ArrayLike) -> str:
-        return self.text(seq).strip()
+    @functools.cached_property
+    def piece_spellings(self) -> list[bytes]:
+        """The bytes of each token. Of the special ones, only time stamps show."""
+        special, times = self.special, range(self.special.first_timestamp, self.num_labels)
+        texts = [label.translate(_BYTE_OF).encode("latin-1", "replace") for label in self.labels[: special.end]]
+        stamps = [f"<|{special.seconds(token):.2f}|>".encode() for token in times]
+        return texts + [b""] * (special.first_timestamp - special.end) + stamps
 
     def text(self, seq: ArrayLike) -> str:
         """What the text tokens spell, with any space at its start."""

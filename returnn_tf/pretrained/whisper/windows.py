@@ -21,7 +21,7 @@ from returnn_tf.speech.runner import StepRunner
 if TYPE_CHECKING:
     from returnn_tf.pretrained.whisper.model import Whisper
 
-__all__ = ["Decoded", "WindowDecoder"]
+__all__ = ["Decoded", "WindowDecoder", "best_hypothesis"]
 
 _SMOOTHED_FRAMES = 7
 _OUTPUTS = "tokens", "probabilities", "similarity", "language", "no_speech", "score"
@@ -89,7 +89,7 @@ class WindowDecoder:
         if is_forced:
             tokens, score = extern_data["classes"], rf.zeros([rf.batch_dim])
         else:
-            tokens, score = _best(whisper.continued(encoder, state, last, timestamps=timestamps))
+            tokens, score = best_hypothesis(whisper.continued(encoder, state, last, timestamps=timestamps))
 
         # Row i is the step that chooses token i. The last one chooses the end, and takes the silence after the text.
         token_dim, first_dim = tokens.dims[1], rf.Dim(1, name="first")
@@ -135,7 +135,7 @@ class WindowDecoder:
         )
 
 
-def _best(found: rf.SearchResult) -> tuple[rf.Tensor, rf.Tensor]:
+def best_hypothesis(found: rf.SearchResult) -> tuple[rf.Tensor, rf.Tensor]:
     """The first hypothesis [batch, tokens], and its score."""
     first = functools.partial(rf.gather, indices=0, axis=found.beam_dim)
     token_dim = rf.Dim(first(found.spatial_dim.get_size_tensor()), name="tokens")
