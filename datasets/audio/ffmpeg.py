@@ -134,10 +134,17 @@ def timed_blocks(file: IO[bytes], start: float) -> Generator[tuple[float, Audio]
         frames = _frames(stream)
         if not (first := next(frames, None)):
             return
+        origin = _time_of(first)
         if start:
-            stream.container.seek(int((first.time + start) / stream.time_base), stream=stream)
+            stream.container.seek(int((origin + start) / stream.time_base), stream=stream)
         for frame in _frames(stream) if start else itertools.chain([first], frames):
-            yield frame.time - first.time, _joined([Audio(_samples(frame), frame.sample_rate)])
+            yield _time_of(frame) - origin, _joined([Audio(_samples(frame), frame.sample_rate)])
+
+
+def _time_of(frame: av.AudioFrame) -> float:
+    if frame.time is None:
+        raise UserError("its packets have no times, so a segment cannot be found.", "Convert it to FLAC or WAV.")
+    return frame.time
 
 
 def _require(count: int, stated: int | None) -> None:

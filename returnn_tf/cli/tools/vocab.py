@@ -67,7 +67,7 @@ def _check(arguments: argparse.Namespace) -> None:
 
 def _read(arguments: argparse.Namespace) -> training.TrainingText:
     with located("--clean"):
-        clean = get_post_processor(arguments.clean) or str
+        clean = get_post_processor(arguments.clean)
     text = training.TrainingText()
     for source in arguments.sources:
         num_words = text.words.total()
