@@ -1,5 +1,6 @@
 """The examples of the manual work, its links lead somewhere, and its generated pages are current."""
 
+import json
 import re
 import shlex
 import subprocess
@@ -9,12 +10,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import write_reference
-from audio_files import encoded, signal, write_files
+from audio_files import encoded, encoded_by_ffmpeg, signal, write_files
 from nets import Net, assert_close, sequences
 from rasr_models import cheap_checks
 
 from returnn_tf import native_ops
 from returnn_tf.cli import main
+from returnn_tf.cli.tools import TOOLS
 from returnn_tf.network.spec import LAYERS, LOSSES
 
 ROOT = Path(__file__).parents[1]
@@ -40,19 +42,47 @@ def test_config_builds(text):
     assert net_of(text).params
 
 
+def run_commands(text):
+    for command in text.splitlines():
+        words = shlex.split(command, comments=True)[1:]
+        assert main(words if words[0] in TOOLS else [*words, "++num_epochs", "1"]) == 0, command
+
+
+def kaldi_folders():
+    """Mixed rates and channels, and a recording that is longer than any clip."""
+    files = {"talk.mp3": encoded_by_ffmpeg(np.tile(signal(4000) * np.hanning(4000), 8), "mp3", "mp3")}
+    files |= {"0.wav": encoded(signal(4000)), "1.flac": encoded(np.stack([signal(9000)] * 2, 1), "FLAC", rate=22050)}
+    for part in ("train", "dev", "test"):
+        files |= {f"data/{part}/wav.scp": "utt0 0.wav\nutt1 1.flac\n", f"data/{part}/text": "utt0 a b\nutt1 b\n"}
+    return files
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(("index", "name"), [(0, "speech"), (1, "lm")])
-def test_first_model(index, name, tmp_path, monkeypatch):
-    files = {f"{name}.config": blocks("docs/guide/first-model.md")[index], "words.txt": "</s>\n<unk>\na\nb\n"}
-    for part in ("train", "dev"):
-        files[f"{part}.txt"] = "a b\nb a c\n"
-        for number, text in enumerate(["ab", "b"]):
-            files |= {f"{part}/{number}.wav": encoded(signal(2000 + 500 * number)), f"{part}/{number}.txt": text}
-    monkeypatch.chdir(write_files(tmp_path, files))
-    for command in blocks("docs/guide/first-model.md", "sh")[index].splitlines():
-        assert main([*shlex.split(command)[1:], "++num_epochs", "1"]) == 0, command
-    assert (tmp_path / name / "saved" / "saved_model.pb").exists()
-    assert name == "lm" or len((tmp_path / "speech/dev.txt").read_bytes().split(b"\n")) == 3
+def test_first_speech_model(tmp_path, monkeypatch, capsys):
+    page = "docs/guide/first-model.md"
+    monkeypatch.chdir(write_files(tmp_path, kaldi_folders() | {"speech.config": blocks(page)[0]}))
+    run_commands("".join(blocks(page, "sh")[:2]))
+    assert (tmp_path / "speech/saved/saved_model.pb").exists() and (tmp_path / "talk.srt").exists()
+    assert [each["id"] for each in json.loads((tmp_path / "test.json").read_text())] == ["utt0", "utt1"]
+    assert "WER" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_model_of_the_readme_gives_a_transcript(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(write_files(tmp_path, kaldi_folders() | {"my.config": blocks("README.md")[1]}))
+    _, train, transcribe, _ = blocks("README.md", "sh")[1].splitlines()
+    run_commands(train)
+    capsys.readouterr()
+    run_commands(transcribe)
+    assert capsys.readouterr().out.count("\n") == 1
+
+
+@pytest.mark.slow
+def test_first_language_model(tmp_path, monkeypatch):
+    files = {"lm.config": blocks("docs/guide/first-model.md")[1], "words.txt": "</s>\n<unk>\na\nb\n"}
+    monkeypatch.chdir(write_files(tmp_path, files | dict.fromkeys(["train.txt", "dev.txt"], "a b\nb a c\n")))
+    run_commands(blocks("docs/guide/first-model.md", "sh")[2])
+    assert (tmp_path / "lm/saved/saved_model.pb").exists()
 
 
 @pytest.mark.slow

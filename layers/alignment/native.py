@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
@@ -88,8 +89,9 @@ def rnnt_loss(
     """Minus the log probability of each target under a transducer. 0 if it has no path.
 
     Besides frames and classes, `logits` has an axis for the number of labels so far, one longer than the targets.
-    "<layer>/best_path" has the classes along the likeliest alignment. With `targets_spatial_dim`, all other axes of
-    the targets count as the batch.
+    "<layer>/best_path" has the classes along the likeliest alignment. With it come, for each label, its "frames" and
+    "log_probs" there, or -1 and -inf without a path. With `targets_spatial_dim`, all other axes of the targets count as
+    the batch.
     """
     time, classes = ops.find_dim(logits, input_spatial_dim), ops.find_dim(logits, class_dim)
     if targets_spatial_dim is None:
@@ -109,7 +111,28 @@ def rnnt_loss(
         diverged = unflattened(~unalignable & ~tf.math.is_finite(log_prob), rows)
         exclude([path], unflattened(unalignable, rows), diverged=diverged, is_zero=False)
         ctx.provide("best_path", unflattened(path, [*rows, steps]).with_sparse_dim(classes))
+        if Ref(ctx.node, "frames") in ctx.node.parts or Ref(ctx.node, "log_probs") in ctx.node.parts:
+            emissions = _emissions(scores, labels[0], path, blank_index % (classes.size or 1), flags)
+            for part, raw in zip(["frames", "log_probs"], emissions, strict=True):
+                ctx.provide(part, unflattened(raw, [*rows, *targets.dims_without(*rows)]))
     return _with_exclusion(value, unalignable, rows)
+
+
+def _emissions(
+    scores: tf.Tensor, labels: tf.Tensor, path: tf.Tensor, blank: int, flags: Mapping[str, bool]
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The frame in which a transducer's `path` [B, N] emits each of the `labels` [B, L], and its log probability."""
+    is_label = tf.not_equal(path, blank)
+    if flags["label_repeats"]:
+        is_label &= tf.not_equal(path, tf.pad(path, [[0, 0], [1, 0]], constant_values=blank)[:, :-1])
+    places = tf.broadcast_to(tf.range(tf.shape(labels)[1]), tf.shape(labels))
+    steps = tf.searchsorted(tf.cumsum(tf.cast(is_label, tf.int32), axis=1), places + 1)
+    is_emitted = steps < tf.shape(path)[1]
+    frames = tf.where(is_emitted, steps if flags["monotonic"] else steps - places, 0)
+    rows = tf.gather_nd(scores, tf.stack([frames, places], axis=-1), batch_dims=1)
+    rows = rows if flags["logits_normalized"] else tf.nn.log_softmax(rows)
+    log_probs = tf.gather(rows, tf.where(is_emitted, labels, 0), batch_dims=2)
+    return tf.where(is_emitted, frames, -1), tf.where(is_emitted, log_probs, -math.inf)
 
 
 def _with_exclusion(value: tf.Tensor, unalignable: tf.Tensor, rows: Sequence[Dim]) -> Tensor:

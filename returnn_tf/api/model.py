@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, TypeVar, overload
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import numpy as np
 
@@ -28,7 +29,10 @@ from returnn_tf.network import SEARCH, Mode, Network
 from returnn_tf.network.params import other_names
 from returnn_tf.tensor import RunContext
 
-__all__ = ["Hypothesis", "Model"]
+if TYPE_CHECKING:
+    from returnn_tf.speech.transcriber import Transcriber
+
+__all__ = ["Hypothesis", "Model", "transcriber_of"]
 
 T = TypeVar("T")
 _ReadRow = Callable[[Mapping[str, BatchOutput], int], T]
@@ -162,6 +166,69 @@ class Model:
             source = _configured_source(config, "search_data", dataset, None)
             return _by_tag(_results(*self._searching(config, layer, source.dataset), source, "search"))
 
+    def transcribe(self, audio: Any, *, sample_rate: int | None = None, return_errors: bool = False) -> Any:
+        """Turn a recording of any length into text, with the time and the confidence of each word.
+
+        Args:
+            audio: The path of an audio file, or an array of samples: [samples] or [samples, channels], as floats from
+                -1 to 1 or as int16. Or a list of these.
+            sample_rate: That of the arrays, in hertz. By default they are taken to have the model's.
+            return_errors: Give the `UserError` of a bad recording in place of its transcript, and go on.
+
+        Returns:
+            A `Transcript` or, for a list, a list of them.
+        """
+        from returnn_tf.api import speech
+
+        recordings = speech.recordings_of(audio, sample_rate)
+        with transcriber_of(self) as transcriber:
+            return speech.shaped_like(audio, transcriber.transcribe(recordings), return_errors)
+
+    def align(self, audio: Any, text: Any, *, sample_rate: int | None = None, return_errors: bool = False) -> Any:
+        """Find when each word of a known transcript is spoken (forced alignment).
+
+        Args:
+            audio: As for `transcribe`.
+            text: What is said in it or, for a list, a list of texts.
+            sample_rate: As for `transcribe`.
+            return_errors: Likewise.
+
+        Returns:
+            A `Transcript` with the words of `text` as they are written there or, for a list, a list of them.
+        """
+        from returnn_tf.api import speech
+
+        recordings = speech.with_texts(speech.recordings_of(audio, sample_rate), audio, text)
+        with transcriber_of(self) as transcriber:
+            return speech.shaped_like(audio, transcriber.align(recordings), return_errors)
+
+    def transcribe_corpus(
+        self, path: PathLike, *, allow_commands: bool = False, return_errors: bool = False
+    ) -> dict[str, Any]:
+        """Like `transcribe`, for all utterances of a corpus, or all audio files in a folder.
+
+        Args:
+            path: A folder, or a corpus in any format that `AudioFileDataset` reads.
+            allow_commands: Run the shell commands that the corpus gives in place of audio files.
+            return_errors: As for `transcribe`.
+
+        Returns:
+            Each utterance's `Transcript`, by its id and in the order of the corpus. Times count from its own start.
+        """
+        from returnn_tf.api import speech
+
+        with speech.corpus(path, allow_commands, needs_text=False) as by_id, transcriber_of(self) as transcriber:
+            return dict(zip(by_id, speech.listed(transcriber.transcribe(by_id.values()), return_errors), strict=True))
+
+    def align_corpus(
+        self, path: PathLike, *, allow_commands: bool = False, return_errors: bool = False
+    ) -> dict[str, Any]:
+        """Like `align`, for a corpus with its transcripts. The rest is as for `transcribe_corpus`."""
+        from returnn_tf.api import speech
+
+        with speech.corpus(path, allow_commands, needs_text=True) as by_id, transcriber_of(self) as transcriber:
+            return dict(zip(by_id, speech.listed(transcriber.align(by_id.values()), return_errors), strict=True))
+
     @functools.cached_property
     def parameters(self) -> dict[str, np.ndarray]:
         """Copies of the parameters of the network that is trained, by their names in a checkpoint."""
@@ -217,6 +284,12 @@ class Model:
             RESULT, "wrote %s. In a fresh process, the largest difference from the model is %.2g.", folder, difference
         )
         return difference
+
+    @functools.cached_property
+    def _transcriber(self) -> Transcriber:
+        from returnn_tf.speech.transcriber import Transcriber  # It needs the extra "audio".
+
+        return Transcriber.of(self._runtime)
 
     def _forwarding(self, config: Config, layer: str | list[str] | None) -> tuple[Inference, _ReadRow[Any]]:
         layer = config.settings.forward_output_layer if layer is None else layer
@@ -328,6 +401,13 @@ class Model:
             return Vocabulary.create_vocab_from_labels(labels)
         require_same_labels(key, labels, vocabulary.labels, "the checkpoint and the vocabulary")
         return vocabulary
+
+
+@contextmanager
+def transcriber_of(model: Model) -> Iterator[Transcriber]:
+    """What transcribes with `model`, for use during the block."""
+    with model._scope.entered():
+        yield model._transcriber
 
 
 def _configured_source(config: Config, key: str, dataset: Any, batch_size: Any) -> Source:

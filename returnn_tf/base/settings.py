@@ -360,6 +360,10 @@ class Settings:
     search_boost = _key.any("str, list or dict", "For CTC: phrases to prefer, a dict of phrases to scores, or a file")
     ctc_blank_index = _key.int(None, "The blank's class, for a CTC model whose config has no CTC loss that tells it")
     max_new_tokens = _key.int(64, "The most tokens that such a model adds to a prompt")
+    transcribe_audio = _key.any("dict", "The audio options for `transcribe` and `align`. By default those of `dev`")
+    transcribe_max_seconds = _key.float(
+        None, "They cut a longer recording into pieces. By default the longest clip of the training, from 2 to 30"
+    )
     whisper_language = _key.text(None, 'The language that Whisper hears, such as `"de"`. By default it detects that')
     whisper_task = _key.text(None, '`"transcribe"`, the default, or `"translate"` into English')
     whisper_prompt = _key.text(None, "Text that Whisper takes for what was said before, such as names to spell")

@@ -20,6 +20,8 @@ _COMMANDS = """other commands (each has its own --help):
   returnn-tf launch CONFIG    train with several workers on this machine
   returnn-tf replay CONFIG    find where the NaN that stopped a run arose
   returnn-tf export CONFIG    write the trained model as a SavedModel or as ONNX
+  returnn-tf transcribe MODEL turn recordings into text, subtitles or word times
+  returnn-tf align MODEL      find the times of a known transcript's words
   returnn-tf doctor           describe this machine, and test and time its GPU
   returnn-tf demo NAME        train and score a ready-made model
 
@@ -113,6 +115,33 @@ def _export_parser() -> _Parser:
     return parser
 
 
+def _speech_parser(command: str, description: str, default_format: str) -> _Parser:
+    parser = _Parser(command, description, "A recording that fails is reported and skipped. The exit status is then 2.")
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a config, or a pretrained model's name or folder")
+    add("inputs", nargs="+", metavar="FILE", help="an audio or video file, a folder of them, or a corpus")
+    formats = ["txt", "kaldi", "json", "ctm", "srt", "textgrid"]
+    add("--format", type=str.lower, choices=formats, help=f"default: by the name of --output, or {default_format}")
+    outputs = parser.add_mutually_exclusive_group()
+    outputs.add_argument("--output", metavar="FILE", help="write to this file, and not to stdout")
+    outputs.add_argument("--output-dir", metavar="DIR", help="write a file for each recording")
+    add_overwrite_flag(parser)
+    add("--allow-commands", action="store_true", help="run the shell commands that a corpus gives in place of files")
+    return parser
+
+
+def _transcribe_parser() -> _Parser:
+    return _speech_parser("transcribe", "Transcribe recordings of any length, format and sample rate.", "txt")
+
+
+def _align_parser() -> _Parser:
+    parser = _speech_parser("align", "Find when each word of a known transcript is spoken.", "ctm")
+    texts = parser.add_mutually_exclusive_group()
+    texts.add_argument("--text", help="the transcript of one FILE (default: that of the corpus, or X.txt beside X.wav)")
+    texts.add_argument("--text-file", metavar="PATH", help="a file that holds it")
+    return parser
+
+
 def _demo_parser() -> _Parser:
     recipes = "".join(f"\n  {name:<16}{recipe.description}" for name, recipe in RECIPES.items())
     parser = _Parser("demo", "Write a recipe's config and data, train, and score the test set.", f"recipes:{recipes}")
@@ -137,6 +166,8 @@ _SUBCOMMANDS = {
     "launch": _launch_parser,
     "replay": _replay_parser,
     "export": _export_parser,
+    "transcribe": _transcribe_parser,
+    "align": _align_parser,
     "demo": _demo_parser,
     "doctor": _doctor_parser,
 }
@@ -149,7 +180,8 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
     if command == "run":
         rest, overrides = split_settings(words)
     parser = _SUBCOMMANDS.get(command, _run_parser)()
-    arguments = parser.parse_args(rest, argparse.Namespace(command=command, overrides=overrides))
+    parse = parser.parse_intermixed_args if command in ("transcribe", "align") else parser.parse_args
+    arguments = parse(rest, argparse.Namespace(command=command, overrides=overrides))
     if command in ("run", "launch") and arguments.overwrite:
         overrides["overwrite_outputs"] = "True"
     return arguments

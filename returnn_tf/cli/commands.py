@@ -92,6 +92,12 @@ def _export(arguments: argparse.Namespace) -> None:
     )
 
 
+def _speech(arguments: argparse.Namespace) -> int:
+    from returnn_tf.cli.transcribing import transcribe_or_align
+
+    return transcribe_or_align(arguments)
+
+
 def _demo(arguments: argparse.Namespace) -> None:
     if arguments.name not in RECIPES:
         raise unknown("recipe", arguments.name, RECIPES)
@@ -125,6 +131,8 @@ COMMANDS: dict[str, Callable[[argparse.Namespace], int | None]] = {
     "launch": _launch,
     "replay": _replay,
     "export": _export,
+    "transcribe": _speech,
+    "align": _speech,
     "demo": _demo,
     "doctor": _doctor,
 }

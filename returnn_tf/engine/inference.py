@@ -77,7 +77,7 @@ class Inference:
 
     With `search`, the layers must be hypotheses or their scores. Otherwise they may be anything without a beam.
     Batches also hold the data keys in `more_keys`. If the step runs eagerly, `sizes` and `label_layers` are filled
-    in by the first batch.
+    in by the first batch. `more` is called in the trace, and gives further outputs.
     """
 
     def __init__(
@@ -88,8 +88,9 @@ class Inference:
         *,
         search: bool = False,
         more_keys: Iterable[str] = (),
+        more: Callable[[RunContext, Network], Mapping[str, BatchOutput]] = lambda run, network: {},
     ) -> None:
-        self.graph = graph
+        self.graph, self._more = graph, more
         self.sizes: dict[str, int | None] = {}
         """For each layer, the number of its classes or features."""
         self.label_layers: set[str] = set()
@@ -114,7 +115,7 @@ class Inference:
         return runner.scores
 
     def _fetch(self, run: RunContext, network: Network) -> Any:
-        outputs = {}
+        outputs = dict(self._more(run, network))
         for layer in self._layers:
             output = network[layer]
             dim = output.sparse_dim or output.feature_dim

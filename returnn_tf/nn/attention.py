@@ -109,7 +109,9 @@ def attention(
     lengths: dict[str, Tensor] = {"past": past} if past else {}
     if use_mask and ops.padded_dims([axis]):
         lengths["key_lengths"] = current_run().sizes(axis)
-    layout = query_dim and not (bias or visible) and _layout(query, keys, values, query_dim, axis, key_dim, lengths)
+    watcher = None if distances or frequencies is not None else current_run().attention_watcher
+    needs_weights = bias or visible or (watcher and watcher.wants(axis, query.dims))
+    layout = query_dim and not needs_weights and _layout(query, keys, values, query_dim, axis, key_dim, lengths)
     if layout:
         options: dict[str, Any] = {name: layout.per_sequence(x) for name, x in lengths.items()}
         options |= layout.distance_options(distances) if distances else {}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol, runtime_checkable
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from returnn_tf.engine.model import ModelRuntime
 from returnn_tf.speech.transcript import Transcript
 
-__all__ = ["OffersRecognizer", "Recognizer", "offered_recognizer"]
+__all__ = ["CutsRecordings", "OffersRecognizer", "Recognizer", "offered_recognizer"]
 
 
 class Recognizer(Protocol):
@@ -24,11 +24,27 @@ class Recognizer(Protocol):
     def max_seconds(self) -> float:
         """The longest clip that it should get. A longer recording is cut."""
 
+    @property
+    def usual_seconds(self) -> float:
+        """The length that the pieces should have, as far as the pauses allow."""
+
+    @property
+    def word_separator(self) -> str:
+        """What stands between two words: a space, or nothing."""
+
     def recognize(self, clips: Sequence[np.ndarray]) -> list[Transcript]:
         """The best transcript of each clip."""
 
     def align(self, clip: np.ndarray, text: str) -> Transcript:
         """The times of the words of `text`, which is known to be what the clip says."""
+
+
+@runtime_checkable
+class CutsRecordings(Protocol):
+    """A recognizer that knows best where to cut a long recording, as Whisper with its time stamps does."""
+
+    def recognize_recording(self, blocks: Iterable[np.ndarray]) -> Transcript:
+        """The transcript of all `blocks` of samples."""
 
 
 @runtime_checkable

@@ -24,14 +24,23 @@ Row = tuple[Mapping[str, BatchOutput], int]
 """The outputs of a batch, and a sequence's row in them."""
 
 
-def run_rows(inference: Inference, inputs: Mapping[str, Sequence[np.ndarray]], options: BatchOptions) -> list[Row]:
-    """Compute the sequences of `inputs` in batches of similar lengths. The results are in the order given."""
+def run_rows(
+    inference: Inference,
+    inputs: Mapping[str, Sequence[np.ndarray]],
+    options: BatchOptions,
+    side_outputs: Callable[[], Mapping[str, BatchOutput]] = dict,
+) -> list[Row]:
+    """Compute the sequences of `inputs` in batches of similar lengths. The results are in the order given.
+
+    `side_outputs` is called after each batch, for what that has handed to Python on its way.
+    """
     sequences = [dict(zip(inputs, arrays, strict=True)) for arrays in zip(*inputs.values(), strict=True)]
     if not sequences:
         return []
     rows: dict[int, Row] = {}
 
     def collect(batch: Batch, outputs: Mapping[str, BatchOutput]) -> None:
+        outputs = {**outputs, **side_outputs()}
         rows.update({index: (outputs, row) for row, index in enumerate(batch.corpus_indices or ())})
 
     dataset = StaticDataset(sequences, name="clips")

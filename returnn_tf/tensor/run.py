@@ -8,7 +8,7 @@ import functools
 import hashlib
 import weakref
 from collections import ChainMap
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar, Token
 from typing import Any, Protocol, TypeVar
@@ -46,6 +46,16 @@ class TypedInitializer:
 def dtype_of(initializer: Initializer) -> tf.DType:
     """The dtype of the parameter that `initializer` is for."""
     return tf.as_dtype(initializer.dtype) if isinstance(initializer, TypedInitializer) else tf.float32
+
+
+class AttentionWatcher(Protocol):
+    """Is shown attention weights while a graph is built. Word times are found that way."""
+
+    def wants(self, axis: Dim, dims: Iterable[Dim]) -> bool:
+        """Whether it takes the weights over `axis` of queries that have `dims`."""
+
+    def note(self, weights: Tensor, axis: Dim) -> None:
+        """Take weights that it wants."""
 
 
 class ParameterStore(Protocol):
@@ -112,6 +122,7 @@ class RunContext:
         self.config = config
         self.target = target or Target()
         self.site = Site()
+        self.attention_watcher: AttentionWatcher | None = None
         self.intermittent: set[str] = set()  # parameters that some steps do not use; their gradient is then zeros
         self.padding = PaddingSwitch(self.step)
         self.losses: dict[str, LossValue] = {}
@@ -228,6 +239,11 @@ class RunContext:
             yield
         finally:
             self.site = saved
+
+    @property
+    def iteration(self) -> tf.Tensor:
+        """A number that grows from each step of a loop to the next."""
+        return self._iteration
 
     def random_seed(self, name: str, *, per_iteration: bool = True) -> tf.Tensor:
         """A seed for `tf.random.stateless_*`: a function of the seed, step, batch and replica, and of `name`."""

@@ -7,17 +7,11 @@ import logging
 import sys
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from returnn_tf.base.log import FILE_ONLY, STEP, log
-
-if TYPE_CHECKING:
-    import rich.progress
+from returnn_tf.base.progress_bar import SECONDS_PER_LINE, SECONDS_PER_REDRAW, progress_bar
 
 __all__ = ["Progress"]
-
-_SECONDS_PER_REDRAW = 0.2
-_SECONDS_PER_LINE = 30.0
 
 
 class Progress:
@@ -28,7 +22,7 @@ class Progress:
         self._describe = describe
         self._start = self._last_redraw = self._last_line = time.monotonic()
         self._steps = self._sequences = 0
-        self._bar = _bar() if sys.stdout.isatty() else None
+        self._bar = progress_bar() if sys.stdout.isatty() else None
 
     def __enter__(self) -> Progress:
         if self._bar:
@@ -45,11 +39,11 @@ class Progress:
         self._steps += 1
         self._sequences += num_sequences
         now = time.monotonic()
-        if self._bar and now - self._last_redraw >= _SECONDS_PER_REDRAW:
+        if self._bar and now - self._last_redraw >= SECONDS_PER_REDRAW:
             self._last_redraw = now
             status = self._status(now, fraction_done)
             self._bar.update(self._bar.task_ids[0], completed=fraction_done, status=status, refresh=True)
-        level = logging.INFO if now - self._last_line >= _SECONDS_PER_LINE else STEP
+        level = logging.INFO if now - self._last_line >= SECONDS_PER_LINE else STEP
         if level == logging.INFO:
             self._last_line = now
         if any(handler.level <= level for handler in log.handlers):
@@ -63,20 +57,3 @@ class Progress:
         if fraction_done:
             parts.append(f"{datetime.timedelta(seconds=round(seconds * (1 / fraction_done - 1)))} left")
         return ", ".join(filter(None, parts))
-
-
-def _bar() -> rich.progress.Progress:
-    import rich.console  # late, because a job that writes to a file has no use for it
-    import rich.progress
-
-    # Layer and dataset names are the user's text, not markup. Redrawing by hand saves a thread.
-    return rich.progress.Progress(
-        rich.progress.TextColumn("{task.description}", markup=False),
-        rich.progress.BarColumn(bar_width=20),
-        rich.progress.TaskProgressColumn(),
-        rich.progress.TextColumn("{task.fields[status]}", markup=False),
-        console=rich.console.Console(markup=False, emoji=False, highlight=False),
-        auto_refresh=False,
-        transient=True,
-        redirect_stderr=sys.stderr.isatty(),
-    )

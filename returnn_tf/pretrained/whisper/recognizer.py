@@ -7,15 +7,16 @@ import dataclasses
 import itertools
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from returnn_tf.base.errors import UserError
-from returnn_tf.pretrained.whisper.loudness import Loudness
 from returnn_tf.pretrained.whisper.request import DETECT
 from returnn_tf.pretrained.whisper.windows import Decoded, WindowDecoder
 from returnn_tf.pretrained.whisper.words import HeardWord, timed_word, words_of
+from returnn_tf.speech.cutting import filled
+from returnn_tf.speech.loudness import Loudness
 from returnn_tf.speech.transcript import Transcript
 
 __all__ = ["WhisperRecognizer"]
@@ -35,6 +36,7 @@ class WhisperRecognizer:
     def __init__(self, windows: WindowDecoder) -> None:
         self._windows, self._tokenizer = windows, windows.tokenizer
         self.sample_rate, self.max_seconds = windows.framing.sample_rate, windows.framing.seconds
+        self.usual_seconds, self.word_separator = self.max_seconds / 2, " "
 
     def recognize(self, clips: Sequence[np.ndarray]) -> list[Transcript]:
         """Each clip is decoded as one window, without time stamps."""
@@ -46,7 +48,7 @@ class WhisperRecognizer:
         words: list[HeardWord] = []
         language, done, waiting, blocks = DETECT, 0, np.zeros(0, np.float32), iter(blocks)
         size = self._windows.framing.window
-        while len(waiting := _filled(waiting, blocks, size + 1)):
+        while len(waiting := filled(waiting, blocks, size + 1)):
             window = waiting[:size]
             (decoded,) = self._windows.decode([window], language, timestamps=True)
             heard, used = self._up_to_seam(window, decoded, is_last=len(waiting) <= size)
@@ -110,15 +112,6 @@ class WhisperRecognizer:
         codes = {token: code for code, token in self._tokenizer.special.languages.items()}
         text = "".join(f" {each.word.text}" if each.has_space else each.word.text for each in words)
         return Transcript(text.strip(), [each.word for each in words], codes.get(language) if words else None)
-
-
-def _filled(samples: np.ndarray, blocks: Iterator[np.ndarray], size: int) -> np.ndarray:
-    """`samples` and as many of the next blocks as make up `size` samples, if there are so many."""
-    parts, count = [samples], len(samples)
-    while count < size and (block := next(blocks, None)) is not None:
-        parts.append(block)
-        count += len(block)
-    return np.concatenate(parts) if len(parts) > 1 else samples
 
 
 def _is_silence(decoded: Decoded, loudness: Loudness) -> bool:

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from returnn_tf.pretrained.whisper.loudness import Loudness
 from returnn_tf.pretrained.whisper.tokens import WhisperTokenizer
 from returnn_tf.pretrained.whisper.windows import Decoded
+from returnn_tf.speech.loudness import Loudness
 from returnn_tf.speech.transcript import Word
 
 __all__ = ["HeardWord", "timed_word", "words_of"]

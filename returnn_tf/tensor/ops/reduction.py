@@ -52,7 +52,10 @@ def softmax(x: Tensor, dim: Dim, *, log: bool = False, use_mask: bool = True) ->
     if not use_mask:
         note_padding_read([dim])
     # Finite, so that an empty sequence gives no NaN.
-    return activate(masked(x, x.raw.dtype.min, [dim]) if use_mask else x, "log_softmax" if log else "softmax")
+    y = activate(masked(x, x.raw.dtype.min, [dim]) if use_mask else x, "log_softmax" if log else "softmax")
+    if dim.size is None and not log and (watcher := current_run().attention_watcher) and watcher.wants(dim, x.dims):
+        watcher.note(y, dim)
+    return y
 
 
 def _neutral_element(mode: str, dtype: tf.DType) -> float:

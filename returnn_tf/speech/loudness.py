@@ -1,0 +1,101 @@
+"""Where a clip has sound, and where its pauses are."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+import scipy.ndimage
+
+__all__ = ["STEP", "Loudness"]
+
+STEP = 0.01  # seconds
+_PAUSE_STEPS = 10
+_MOST_DECIBELS = 60  # What lies further below the peak is silence all the same.
+_STEADY_DECIBELS, _EMPTY_DECIBELS = 4, 2.5
+_CONTEXT_STEPS, _LONG_SILENCE_STEPS = 300, 121
+# A pause lies this share of the way from the speech around it down to the noise, within these limits in decibels.
+_PAUSE_DEPTH, _PAUSE_DECIBELS = 0.65, (8, 32)
+_MOST_DECIBELS_BETWEEN_VOICES, _WEAKEST_SOUND_DECIBELS = 15, 18
+
+
+class Loudness:
+    """The level of each hundredth of a second. All times are in seconds."""
+
+    def __init__(self, samples: np.ndarray, sample_rate: int) -> None:
+        step = round(sample_rate * STEP)
+        # Differences weigh the frequencies of speech above an offset and a hum.
+        changes = np.diff(samples.astype(float), prepend=samples[0])
+        power = np.square(np.pad(changes, (0, -len(changes) % step), "symmetric")).reshape(-1, step).mean(axis=1)
+        self._levels = _decibels(power)
+        self._smooth = _decibels(scipy.ndimage.uniform_filter1d(power, _PAUSE_STEPS))
+        peak = self._smooth.max()
+        floor = max(np.percentile(self._smooth, 10), peak - _MOST_DECIBELS)
+        self._is_sound = self._levels > floor + (peak - floor) / 4
+        self.is_steady = bool(peak - floor < _STEADY_DECIBELS)
+        """Whether the level never changes as that of speech does: this is silence, a tone, or even noise."""
+        self.is_empty = bool(peak - self._smooth.min() < _EMPTY_DECIBELS)
+        """Whether it is so steady that not even the faintest word can be in it."""
+
+    def __len__(self) -> int:
+        return len(self._levels)
+
+    def silence(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each step how silent it is, from 0 to 1, and whether it is too far below the speech to be a part of it.
+
+        Each voice is measured against its own level.
+        """
+        half = _CONTEXT_STEPS // 2
+        before, after = (
+            scipy.ndimage.maximum_filter1d(self._smooth, _CONTEXT_STEPS + 1, origin=side * half) for side in (1, -1)
+        )
+        speech = np.maximum(np.minimum(before, after), np.maximum(before, after) - _MOST_DECIBELS_BETWEEN_VOICES)
+        noise = scipy.ndimage.minimum_filter1d(self._smooth, _CONTEXT_STEPS + 1)
+        depth = np.clip(_PAUSE_DEPTH * (speech - noise), *_PAUSE_DECIBELS)
+        below = speech - self._levels
+        return np.clip(2 * below / depth - 1, 0, 1), below > np.maximum(depth, _WEAKEST_SOUND_DECIBELS)
+
+    def long_silences(self) -> np.ndarray:
+        """For each step, whether it is in more than a second of steady sound far below the loudest, or of nothing."""
+        high = scipy.ndimage.maximum_filter1d(self._smooth, _LONG_SILENCE_STEPS)
+        low = scipy.ndimage.minimum_filter1d(self._smooth, _LONG_SILENCE_STEPS)
+        is_middle = (high - low < _STEADY_DECIBELS) & (high < self._smooth.max() - _MOST_DECIBELS_BETWEEN_VOICES)
+        return scipy.ndimage.maximum_filter1d(is_middle | self.is_empty, _LONG_SILENCE_STEPS)
+
+    def around(self, spans: Sequence[tuple[float, float]], reach: float, seconds: float) -> list[tuple[float, float]]:
+        """The sound that each of the consecutive `spans` is part of, up to `reach` away, in a clip of `seconds`."""
+        gaps = ((end, start) for (_, end), (start, _) in itertools.pairwise(spans))
+        limits = [0.0, *(min(max(self.quietest(end, start), end), start) for end, start in gaps), seconds]
+        widened = []
+        for (start, end), (low, high) in zip(spans, itertools.pairwise(limits), strict=False):
+            low, high = max(low, start - reach), min(high, end + reach)
+            has_sound = self._is_sound[round(low / STEP) : round(high / STEP)].any()
+            widened.append(self.trimmed(low, high) if has_sound else (float(start), float(end)))
+        return widened
+
+    def trimmed(self, start: float, end: float) -> tuple[float, float]:
+        """That stretch without the silence at its ends, unless it is all silence."""
+        first = round(start / STEP)
+        if not len(sounds := np.flatnonzero(self._is_sound[first : round(end / STEP)])):
+            return float(start), float(end)
+        return float(max(start, (first + sounds[0]) * STEP)), float(min(end, (first + sounds[-1] + 1) * STEP))
+
+    def quietest(self, start: float, end: float) -> float:
+        """The best place for a cut in that stretch."""
+        first = min(max(round(start / STEP), 0), len(self._smooth) - 1)
+        return float(first + self._smooth[first : max(round(end / STEP), first + 1)].argmin()) * STEP
+
+    def spread(self, start: float, end: float, count: int) -> np.ndarray:
+        """So many times in that stretch, with equal amounts of sound between them."""
+        if not len(sounds := np.flatnonzero(self._is_sound[round(start / STEP) : round(end / STEP)])):
+            return np.linspace(start, end, count + 2)[1:-1]
+        return start + STEP * np.quantile(sounds, np.linspace(0, 1, count + 2)[1:-1])
+
+    def sound_after(self, time: float) -> float:
+        """For how long there is sound after `time`."""
+        return float(self._is_sound[round(time / STEP) :].sum()) * STEP
+
+
+def _decibels(power: np.ndarray) -> np.ndarray:
+    return 10 * np.log10(np.maximum(power, 1e-12))
