@@ -19,6 +19,8 @@ nav:
       - guide/losses.md
       - guide/loops.md
       - guide/search.md
+      - guide/transducers.md
+      - guide/fusion.md
       - guide/rf.md
       - guide/rf-modules.md
       - guide/from-pytorch.md

@@ -18,12 +18,12 @@ from returnn_tf.base.log import RESULT, log
 from returnn_tf.datasets import Dataset, Vocabulary
 from returnn_tf.datasets.batching.feed import Batch
 from returnn_tf.datasets.core.labels import require_same_labels
-from returnn_tf.engine.ctc_search import search_graph
 from returnn_tf.engine.data import Source, inference_source, sample_dataset, sort_by_length
 from returnn_tf.engine.inference import BatchOutput, Inference
 from returnn_tf.engine.model import ModelRuntime
 from returnn_tf.engine.networks import untrained_outputs
 from returnn_tf.engine.preflight import check_supported, warn_about_unknown_keys
+from returnn_tf.engine.searches import search_graph
 from returnn_tf.engine.vocabularies import as_text, fitting, input_vocabulary_of, target_of, vocabulary_of
 from returnn_tf.network import SEARCH, Mode, Network
 from returnn_tf.network.params import other_names
@@ -38,7 +38,7 @@ T = TypeVar("T")
 _ReadRow = Callable[[Mapping[str, BatchOutput], int], T]
 """Makes one sequence's result from the outputs of its batch, and its row in that."""
 
-_IMPOSSIBLE = -5e29  # A beam that is wider than the number of hypotheses is filled up with scores below this.
+_IMPOSSIBLE = -1e20  # A beam that is wider than the number of hypotheses is filled up with scores below this.
 
 
 @dataclasses.dataclass(frozen=True)

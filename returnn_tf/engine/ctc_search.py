@@ -24,7 +24,7 @@ from returnn_tf.layers.search.choice import beam_size_of
 from returnn_tf.network import SEARCH, Graph, Mode, Network, build_on, resolve
 from returnn_tf.network.graph import Node, Ref
 
-__all__ = ["UnknownLabels", "ctc_decoder", "ctc_graph", "search_graph"]
+__all__ = ["UnknownLabels", "ctc_decoder", "ctc_graph", "graph_with_ctc_searches"]
 
 _BLANK_LABELS = "<blank>", "<blk>"
 
@@ -33,7 +33,7 @@ class UnknownLabels(Unavailable):
     """The model has a CTC loss, but which label each of its classes stands for cannot be told."""
 
 
-def search_graph(
+def graph_with_ctc_searches(
     model: ModelRuntime,
     names: Sequence[str],
     mode: Mode = SEARCH,
@@ -163,7 +163,7 @@ def _ctc_of_layer(model: ModelRuntime, name: str, layers: Mapping[str, Any]) -> 
     if name == "output" and name not in layers:
         return find_ctc(model)
     graph = model.resolve(SEARCH, [name])
-    if any(beam_size_of(node) or node.spec.name.endswith("_search") for node in graph.nodes):
+    if any(beam_size_of(node) or node.spec.name.endswith(("_search", "transducer")) for node in graph.nodes):
         return None
     ctc, blank = None if model.config.settings.compiled_from_rf else find_ctc(model, name), _given_blank(model)
     if not ctc and blank is not None and name == model.config.settings.search_output_layer[0]:

@@ -49,6 +49,11 @@ class ModelLabels:
                 self._recorded |= self._checkpoint.notes().get("labels", {}) if self._checkpoint else {}
         return self._recorded
 
+    def known(self, key: str, extern_data: ExternData) -> Sequence[str]:
+        """The labels of a data key as far as they can be told without opening a dataset, or else none."""
+        labels = self.recorded().get(key) or _declared_labels(extern_data, key)
+        return labels or _configured_labels(self._config.settings.train, "data" if key == "delayed" else key)
+
     def check(self, name: str, dataset: Dataset, extern_data: ExternData, keys: Iterable[str]) -> None:
         """Refuse the dataset `name` if its labels differ: those of `keys`, and those that name the model's output."""
         origin = f"the dataset {name!r}"

@@ -10,8 +10,18 @@ from returnn_tf.base.errors import located
 from returnn_tf.datasets import Dataset, Vocabulary
 from returnn_tf.datasets.vocabulary import HuggingFaceTokenizer, SentencePieces
 from returnn_tf.network import ExternData, Graph
+from returnn_tf.network.graph import Node
 
-__all__ = ["BLANK", "as_text", "fitting", "input_vocabulary_of", "is_merged", "target_of", "vocabulary_of"]
+__all__ = [
+    "BLANK",
+    "as_text",
+    "fitting",
+    "input_vocabulary_of",
+    "is_merged",
+    "target_of",
+    "target_of_node",
+    "vocabulary_of",
+]
 
 BLANK = "<blank>"
 """The name of the label that CTC or a transducer has in addition to its vocabulary."""
@@ -21,7 +31,11 @@ def target_of(graph: Graph, layer: str) -> str:
     """The data key whose labels a layer gives: its own "target" or an enclosing layer's, or else the default one."""
     if layer in graph.ctc_targets:
         return graph.ctc_targets[layer]
-    named = (node.common.target for node in graph.refs[layer].node.lineage()) if layer in graph.refs else ()
+    return target_of_node(graph, graph.refs[layer].node) if layer in graph.refs else graph.extern_data.default_target
+
+
+def target_of_node(graph: Graph, node: Node) -> str:
+    named = (each.common.target for each in node.lineage())
     keys = (target.removeprefix("data:") for target in named if isinstance(target, str))
     return next(filter(graph.extern_data.__contains__, keys), graph.extern_data.default_target)
 

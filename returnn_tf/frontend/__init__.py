@@ -120,7 +120,7 @@ __all__ = [  # noqa: RUF022
     "Transducer", "LstmPredictionNetwork", "ContextPredictionNetwork", "JointNetwork", "TransducerResult",
     "transducer_search",
     # Search and state
-    "ShallowFusion",
+    "ShallowFusion", "CtcPrefixScorer",
     "SearchResult", "beam_search", "ctc_search", "with_kept_state", "nested",
     # Audio
     "stft", "audio",

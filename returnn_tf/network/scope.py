@@ -204,7 +204,7 @@ class Scope:
 
     def _descend(self, node: Node, rest: str) -> Ref:
         inner = self.inner.get(node)
-        if not rest or not inner or inner.kind is Unit.Kind.BRANCHES:
+        if not rest or not inner or inner.kind is Unit.Kind.BRANCHES or rest in node.plan.own_parts:
             node.parts |= {Ref(node, rest)} if rest else set()
             return Ref(node, rest)
         if inner.kind is Unit.Kind.WRAPPED:

@@ -68,6 +68,7 @@ class Plan:
     reads_target: bool = False
     needs_target: bool = False  # without the option "target", it has the default one
     mentions: Sequence[str] = ()  # names of further layers, for `LayerContext.layer`
+    own_parts: Sequence[str] = ()  # of a layer with a unit: what "<layer>/<name>" means besides the unit's layers
     stays_in_loop: bool = False
     grows: bool = False  # in a loop, its output has one more frame in each step
     whole_sequences: bool = False

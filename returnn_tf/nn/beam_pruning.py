@@ -16,6 +16,12 @@ IMPOSSIBLE = -1e30
 """The score of continuing a hypothesis that has ended. Those at or below half of it only fill up a wide beam."""
 
 
+def log_add(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    """The logarithm of the sum of two probabilities, from theirs. It is never below `IMPOSSIBLE`."""
+    a = tf.maximum(a, IMPOSSIBLE)
+    return tf.maximum(a, b) + tf.math.softplus(-tf.abs(a - b))
+
+
 class Picks(NamedTuple):
     """The new hypotheses [batch, beam]: their scores, the hypotheses they continue, and by which candidates."""
 

@@ -14,16 +14,21 @@ from typing import NamedTuple, Protocol
 
 import tensorflow as tf
 
-from returnn_tf.base.errors import UserError
-from returnn_tf.nn.beam_pruning import IMPOSSIBLE
+from returnn_tf.base import Settings, UserError
+from returnn_tf.nn.beam_pruning import IMPOSSIBLE, log_add
 from returnn_tf.tensor.gpu import builds_for_gpu
 from returnn_tf.tensor.ops.control import raw_loop
 
-__all__ = ["Hypotheses", "Networks", "Rules", "TransducerSearch"]
+__all__ = ["Hypotheses", "Networks", "Rules", "TransducerSearch", "default_beam_size"]
 
 State = dict[str, tf.Tensor]
 
 _NETWORKS, _NUM_FRAMES = "networks/", "num_frames"
+_MAX_BEAM_SIZE = 1024  # Each two hypotheses are compared.
+
+
+def default_beam_size(settings: Settings) -> int:
+    return settings.beam_size if settings.is_set(Settings.beam_size) else 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +43,7 @@ class Rules:
     label_bonus: float = 0.0
     lm_scale: float = 0.0
     lm_eos_label: int | None = None
+    internal_lm_scale: float = 0.0
 
     def __post_init__(self) -> None:
         if not isinstance(self.blank_index, int) or not -self.num_classes <= self.blank_index < self.num_classes:
@@ -45,18 +51,12 @@ class Rules:
         for name in "beam_size", "max_labels_per_frame":
             if not isinstance(value := getattr(self, name), int) or value < 1:
                 raise UserError(f"{name!r} is a positive whole number, not {value!r}.")
+        if self.beam_size > _MAX_BEAM_SIZE:
+            raise UserError(f"a transducer's 'beam_size' is at most {_MAX_BEAM_SIZE}, not {self.beam_size}.")
 
     @property
     def blank(self) -> int:
         return self.blank_index % self.num_classes
-
-    def check_language_model(self, size: int | None) -> None:
-        """Its `size` labels must be the classes, or those before a blank that comes last."""
-        if size != self.num_classes and not size == self.blank == self.num_classes - 1:
-            classes = f"{self.num_classes} classes, with the blank at {self.blank}"
-            raise UserError(f"the language model has {size} labels, but the transducer has {classes}.")
-        if self.lm_eos_label is not None and not 0 <= self.lm_eos_label < (size or 0):
-            raise UserError(f"the end label of the language model is {self.lm_eos_label}, but it has {size} labels.")
 
 
 class Networks(Protocol):
@@ -162,7 +162,7 @@ class TransducerSearch:
             has_frame = place.frame < lengths
             moves = has_frame[:, None] & ~place.has_blank
             log_probs = tf.nn.log_softmax(self.networks.logits(networks, frame, moves, index))
-            gains = self._gains(log_probs, networks, moves, place.num_labels)
+            gains = self._gains(log_probs, self._label_terms(networks, frame, moves, index), moves, place.num_labels)
             picks = self._best(beam, gains)
             has_label = tf.not_equal(picks.classes, self.rules.blank) & (picks.scores > IMPOSSIBLE)
             beam = self._extended(beam, picks, has_label, gains, log_probs, earlier + place.frame)
@@ -187,30 +187,39 @@ class TransducerSearch:
         beam, networks, _ = _split(state)
         is_filler, scores = beam.scores <= IMPOSSIBLE, beam.scores
         found = [*beam[:3], tf.where(is_filler, 0, beam.lengths)]
-        if self.rules.lm_eos_label is not None and (lm := self.networks.lm_log_probs(networks)) is not None:
-            scores = tf.maximum(scores + self.rules.lm_scale * lm[..., self.rules.lm_eos_label], IMPOSSIBLE / 2)
+        if (eos := self.rules.lm_eos_label) is not None and (lm := self.networks.lm_log_probs(networks)) is not None:
+            # A transducer whose targets end with that label has emitted it, and so has had its score.
+            last = tf.gather(beam.labels, tf.maximum(beam.lengths - 1, 0)[..., None], batch_dims=2)[..., 0]
+            end = tf.where((beam.lengths > 0) & tf.equal(last, eos), 0.0, self.rules.lm_scale * lm[..., eos])
+            scores = tf.maximum(scores + end, IMPOSSIBLE / 2)
             scores, order = tf.math.top_k(tf.where(is_filler, IMPOSSIBLE, scores), self.rules.beam_size)
             found = [tf.gather(x, order, batch_dims=1) for x in found]
         width = _longest(found[3])
         return Hypotheses(*(x[..., :width] for x in found[:3]), found[3], scores)
 
-    def fused(self, log_probs: tf.Tensor, networks: State) -> tf.Tensor:
-        """The joint network's `log_probs` [batch, beam, classes], with what the bonus and the language model add."""
-        rules = self.rules
-        is_blank = tf.one_hot(rules.blank, rules.num_classes, True, False)
-        if rules.label_bonus:
-            log_probs += tf.where(is_blank, 0.0, float(rules.label_bonus))
-        if (lm := self.networks.lm_log_probs(networks)) is not None:
-            lm = tf.pad(lm, [[0, 0], [0, 0], [0, rules.num_classes - lm.shape[-1]]])
-            log_probs += tf.where(is_blank, 0.0, rules.lm_scale * tf.maximum(lm, IMPOSSIBLE))
-        return log_probs
+    def _label_terms(self, networks: State, frame: tf.Tensor, moves: tf.Tensor, index: tf.Tensor) -> list[tf.Tensor]:
+        """What the bonus and the language models add to the score of each class that is a label."""
+        rules, count = self.rules, self.rules.num_classes
+        terms = [tf.constant(float(rules.label_bonus))] if rules.label_bonus else []
+        if rules.lm_scale and (lm := self.networks.lm_log_probs(networks)) is not None:
+            lm = tf.pad(lm[..., :count], [[0, 0], [0, 0], [0, max(count - lm.shape[-1], 0)]])
+            terms.append(rules.lm_scale * tf.maximum(lm, IMPOSSIBLE))
+        if rules.internal_lm_scale:
+            logits = self.networks.logits(networks, tf.zeros_like(frame), moves, index)
+            internal = tf.nn.log_softmax(logits + tf.one_hot(rules.blank, count, IMPOSSIBLE, 0.0))
+            terms.append(-rules.internal_lm_scale * internal)
+        return terms
 
-    def _gains(self, log_probs: tf.Tensor, networks: State, moves: tf.Tensor, num_labels: tf.Tensor) -> tf.Tensor:
+    def _gains(
+        self, log_probs: tf.Tensor, label_terms: list[tf.Tensor], moves: tf.Tensor, num_labels: tf.Tensor
+    ) -> tf.Tensor:
         """What each class adds to each hypothesis. One that waits has only the blank, at no cost."""
-        only_blank = tf.one_hot(self.rules.blank, self.rules.num_classes, 0.0, IMPOSSIBLE)
-        gains = self.fused(log_probs, networks)
-        if not self.rules.monotonic:
-            gains += tf.where((num_labels < self.rules.max_labels_per_frame)[:, None, None], 0.0, only_blank)
+        rules, gains = self.rules, log_probs
+        if label_terms:
+            gains += tf.where(tf.one_hot(rules.blank, rules.num_classes, True, False), 0.0, sum(label_terms))
+        only_blank = tf.one_hot(rules.blank, rules.num_classes, 0.0, IMPOSSIBLE)
+        if not rules.monotonic:
+            gains += tf.where((num_labels < rules.max_labels_per_frame)[:, None, None], 0.0, only_blank)
         return tf.where(moves[..., None], gains, only_blank)
 
     def _best(self, beam: _Beam, gains: tf.Tensor) -> _Picks:
@@ -252,7 +261,7 @@ class TransducerSearch:
         def of_partner(scores: tf.Tensor) -> tf.Tensor:
             return tf.gather(scores, sources, batch_dims=1) + partner_gains
 
-        sums = _log_add(totals[..., blank], of_partner(beam.scores))
+        sums = log_add(totals[..., blank], of_partner(beam.scores))
         is_taken = tf.matmul(weights, tf.one_hot(classes, count), transpose_a=True) > 0
         totals = tf.where(
             is_taken, IMPOSSIBLE, tf.where(tf.one_hot(blank, count, True, False), sums[..., None], totals)
@@ -311,8 +320,3 @@ def _flat(x: tf.Tensor) -> tf.Tensor:
 
 def _longest(lengths: tf.Tensor) -> tf.Tensor:
     return tf.maximum(tf.reduce_max(lengths), 0)
-
-
-def _log_add(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
-    a = tf.maximum(a, IMPOSSIBLE)
-    return tf.maximum(a, b) + tf.math.softplus(-tf.abs(a - b))

@@ -11,9 +11,9 @@ import numpy as np
 
 from returnn_tf.base.errors import EagerOnly, Unavailable, UserError
 from returnn_tf.base.text import split_words
-from returnn_tf.engine.ctc_search import search_graph
 from returnn_tf.engine.inference import BatchOutput, Inference
 from returnn_tf.engine.model import ModelRuntime, lowered
+from returnn_tf.engine.searches import search_graph
 from returnn_tf.engine.vocabularies import target_of
 from returnn_tf.layers.search.choice import beam_size_of
 from returnn_tf.network import Graph

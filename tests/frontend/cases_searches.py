@@ -48,4 +48,5 @@ CASES = {"transducer search": Case(transducer, expected=transducer_by_hand)}
 TESTED_ELSEWHERE = {
     "modules/test_transducer.py": "JointNetwork LstmPredictionNetwork ContextPredictionNetwork ShallowFusion "
     "transducer_search",
+    "modules/test_fusion.py": "CtcPrefixScorer",
 }

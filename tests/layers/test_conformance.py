@@ -19,6 +19,7 @@ CASES = [case for path in FILES for case in runpy.run_path(str(path))["CASES"]]
 SEARCH_LAYERS = {"choice", "decide", "decide_keep_beam", "choice_get_beam_scores", "choice_get_src_beams"}
 SEARCH_LAYERS |= {"split_batch_beam", "select_search_sources"}
 SEARCH_LAYERS |= {"ctc_search"}  # in tests/engine/test_ctc_search.py
+SEARCH_LAYERS |= {"transducer", "ctc_prefix_scores", "lm_input", "fuse_scores"}  # in test_search_fusion.py there
 INPUT = {"class": "linear", "from": "data", "n_out": 4}
 BATCH = sequences()
 EMPTY = [sequence | {"classes": sequence["classes"][:0]} for sequence in sequences((0, 0))]

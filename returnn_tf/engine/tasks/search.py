@@ -8,10 +8,10 @@ from returnn_tf.base import Config
 from returnn_tf.base.log import RESULT, log
 from returnn_tf.base.settings import Settings
 from returnn_tf.datasets.batching.feed import Batch
-from returnn_tf.engine.ctc_search import search_graph
 from returnn_tf.engine.data import inference_source, sort_by_length
 from returnn_tf.engine.inference import BatchOutput, Inference
 from returnn_tf.engine.model import ModelRuntime
+from returnn_tf.engine.searches import search_graph
 from returnn_tf.engine.tasks.search_file import Result, SearchFile
 from returnn_tf.engine.tasks.search_output import SearchOutput
 from returnn_tf.engine.vocabularies import target_of, vocabulary_of

@@ -13,16 +13,19 @@ from returnn_tf.base.errors import Unavailable
 from returnn_tf.base.settings import Settings
 from returnn_tf.datasets import Dataset, Vocabulary
 from returnn_tf.decoding.words import lexicon_of
-from returnn_tf.engine.ctc_search import UnknownLabels, search_graph
+from returnn_tf.engine.ctc_search import UnknownLabels
 from returnn_tf.engine.inference import fetch_hypotheses
 from returnn_tf.engine.inference_target import inference_target
 from returnn_tf.engine.model import ModelRuntime, Step, lowered
 from returnn_tf.engine.networks import default_outputs
+from returnn_tf.engine.search_fusion import fusion_keys
+from returnn_tf.engine.searches import search_graph
 from returnn_tf.engine.vocabularies import fitting, target_of, vocabulary_of
 from returnn_tf.export.portability import ops_watched
 from returnn_tf.export.signatures.padding import as_from_dataset, zero_padded
 from returnn_tf.export.signatures.signature import Function, Signature, Tensors, on_arrays
 from returnn_tf.layers.search.choice import beam_size_of
+from returnn_tf.layers.search.transducer import find_transducer_search
 from returnn_tf.network import Graph, Mode, Network
 from returnn_tf.tensor import RunContext, Target, feed_spec, lengths_key
 
@@ -57,7 +60,7 @@ class NetworkSignatures:
 
     def search(self) -> Signature:
         """What `task = "search"` computes."""
-        return self._signature(self._search_graph, self._search_layers, self.decodes_ctc())
+        return self._signature(self._search_graph, self._search_layers, self.decodes_ctc() or self.is_fused())
 
     def can_search(self) -> bool:
         """Whether the config names a search's output, or the default outputs come from a search."""
@@ -71,7 +74,16 @@ class NetworkSignatures:
             if self._settings.forward_output_layer == "output":
                 raise
             return False  # Such a network need not have a layer "output".
-        return any(map(beam_size_of, graph.nodes)) or "scores" in graph.output_names or self.decodes_ctc()
+        has_beam = any(map(beam_size_of, graph.nodes)) or "scores" in graph.output_names
+        return has_beam or self.decodes_ctc() or self.is_transducer()
+
+    def is_transducer(self) -> bool:
+        """Whether the search is a transducer's, which has no steps to export, and no output but its hypotheses."""
+        return bool(find_transducer_search(self._lowered_search))
+
+    def is_fused(self) -> bool:
+        """Whether config keys add scores to the search. The other signatures would lack those."""
+        return bool(fusion_keys(self._settings))
 
     def decodes_ctc(self) -> bool:
         """Whether the search is that of CTC, which has no steps to export."""
@@ -91,9 +103,9 @@ class NetworkSignatures:
         default = default_outputs(self.model.config)
         return self.model.resolve(mode, layers or (["output"] if default is None else default))
 
-    def _signature(self, graph: Graph, layers: Sequence[str], decodes_ctc: bool = False) -> Signature:
+    def _signature(self, graph: Graph, layers: Sequence[str], adds_search: bool = False) -> Signature:
         """Of the `layers` or, without any, of all outputs of `graph`. What no mode changes is traced only once."""
-        key = (*layers, decodes_ctc, *graph.nodes)
+        key = (*layers, adds_search, *graph.nodes)
         if key not in self._by_outputs:
             self._by_outputs[key] = self._traced(graph, layers)
         return self._by_outputs[key]

@@ -58,8 +58,14 @@ class Contents:
         self.steps: StepSignatures | None = None
         self.signatures: dict[str, Signature] = {}
         wanted = kinds or (_KINDS if self.network.can_search() else ["forward"])
-        if not kinds and "search" in wanted and self.network.decodes_ctc():
-            wanted = ["forward", "search"]
+        if not kinds and "search" in wanted:
+            if self.network.is_transducer() or self.network.is_fused():
+                names_forward = model.config.settings.is_set(Settings.forward_output_layer)
+                wanted = ["forward", "search"] if names_forward else ["search"]
+            elif self.network.decodes_ctc():
+                wanted = ["forward", "search"]
+        if "step" in wanted and self.network.is_fused():
+            raise UserError("'step' would lack the scores that the keys for fusion add.", "Export only 'search'.")
         self._spare = set() if kinds or "search" not in wanted else {"forward", "step"}
         if model.config.settings.is_set(Settings.forward_output_layer):
             self._spare.discard("forward")

@@ -11,7 +11,10 @@ from returnn_tf.base.files import PathLike
 from returnn_tf.decoding import ctc
 from returnn_tf.decoding.words import WordOptions
 from returnn_tf.frontend.backend import primitive_with_parts
+from returnn_tf.frontend.modules.ctc_fusion import search_with_neural_lm
+from returnn_tf.frontend.modules.fusion import ShallowFusion
 from returnn_tf.frontend.modules.search import SearchResult
+from returnn_tf.frontend.search_keys import given_or_key
 from returnn_tf.frontend.settings import current_settings
 
 __all__ = ["ctc_search"]
@@ -29,6 +32,7 @@ def ctc_search(
     lm_scale: float | None = None,
     word_score: float | None = None,
     boost: PathLike | Sequence[str] | Mapping[str, float] | bool | None = None,
+    neural_lm: ShallowFusion | None = None,
     vocab: Any = None,
     label_loop: bool = True,
     input_type: str = "logits",
@@ -48,6 +52,7 @@ def ctc_search(
         lm_scale: The factor of its log probabilities. By default `search_lm_scale`.
         word_score: Added for each word. By default `search_word_score`.
         boost: Phrases to prefer: a list, a dict of phrases to scores, or a file. By default `search_boost`.
+        neural_lm: A language model of the labels, in place of the options for words. By default `search_neural_lm`.
         vocab: What the labels spell; by default the vocabulary of `target_dim`, `class_dim` or the config's target.
         label_loop: Whether a label may last several frames.
         input_type: "logits", "log_prob", "prob", or "auto", which tells probabilities by their sum.
@@ -81,6 +86,7 @@ def ctc_search(
         beam_threshold=beam_threshold,
         label_loop=label_loop,
         input_type=input_type,
+        neural_lm=neural_lm,
     )
 
 
@@ -92,11 +98,15 @@ def search_classes(
     class_dim: rf.Dim,
     target_dim: rf.Dim | None = None,
     beam_size: int | None = None,
+    neural_lm: ShallowFusion | None = None,
     **options: Any,
 ) -> SearchResult:
     """The layer `ctc_search` with its further `options`. A `forward_step` notes it in its `RunCtx`."""
     settings = current_settings()
-    word_options = word_options.completed(settings)
+    word_options, neural_lm = word_options.completed(settings), given_or_key(neural_lm, "search_neural_lm")
+    if neural_lm is not None and (word_options.in_use or options.get("beam_threshold")):
+        other = next(iter(word_options.in_use), "beam_threshold")
+        raise UserError(f"a neural language model cannot be combined with {other!r}.", "Use one of the two.")
     vocab = (vocab or ctc.vocab_of_key(settings, settings.target)) if word_options.in_use else None
     blank = -1 if options.get("labels_skip_blank") else options["blank_index"]
     words = word_options.words(vocab, class_dim.dimension, blank)
@@ -107,5 +117,9 @@ def search_classes(
     ids, scores, log_probs = primitive_with_parts("ctc_search", ("scores", "log_probs"), x, vocab=vocab, **options)
     if rf.get_run_ctx().stage == "forward_step":
         rf.get_run_ctx().ctc_searches.append((log_probs, {**options, "vocab": vocab}))
+    if neural_lm is not None:  # Of the layer, only the normalised frames are then computed.
+        dims = {"time": options["axis"], "class_dim": class_dim, "label_dim": target_dim or class_dim}
+        rules = {"blank_index": blank, "label_loop": options.get("label_loop", True), "beam_size": beam_size}
+        return search_with_neural_lm(log_probs, neural_lm, **dims, **rules)
     ids = rf.set_sparse_dim(ids, (words and words.dim) or target_dim or class_dim)
     return SearchResult(ids, scores, spatial_dim, beam_dim)

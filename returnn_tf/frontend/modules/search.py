@@ -13,7 +13,9 @@ from returnn_tf.base.errors import UserError
 from returnn_tf.frontend.backend import SearchProblem, current
 from returnn_tf.frontend.functions.shapes import laid_out
 from returnn_tf.frontend.modules import attention_state
+from returnn_tf.frontend.modules.fusion import CtcPrefixScorer, ShallowFusion, with_further_scores
 from returnn_tf.frontend.modules.parts import as_dim, static_size
+from returnn_tf.frontend.search_keys import given_or_key
 
 __all__ = ["SearchResult", "beam_search"]
 
@@ -39,7 +41,7 @@ class SearchResult(NamedTuple):
 
 
 def beam_search(
-    step: Callable[[rf.Tensor, Any], tuple[rf.Tensor, Any]],
+    step: Callable[[rf.Tensor, Any], tuple[rf.Tensor, Any]] | None,
     *,
     initial_state: Any,
     batch_dims: Sequence[rf.Dim],
@@ -49,12 +51,15 @@ def beam_search(
     eos_label: int,
     max_seq_len: int | rf.Tensor,
     length_normalization_exponent: float = 0.0,
+    ctc: CtcPrefixScorer | None = None,
+    lm: ShallowFusion | Sequence[ShallowFusion] | None = None,
+    label_bonus: float | None = None,
 ) -> SearchResult:
     """The best label sequences under a model that scores one label at a time.
 
     Args:
         step: `step(last_label, state) -> (log probabilities over vocab_dim, new state)`. What it takes from elsewhere,
-            such as an encoder, is not copied to the hypotheses.
+            such as an encoder, is not copied to the hypotheses. It may be None if `ctc` has all the weight.
         initial_state: A nest of tensors and dims. Each hypothesis starts from a copy.
         batch_dims: The dims of the sequences.
         vocab_dim: The labels.
@@ -63,6 +68,9 @@ def beam_search(
         eos_label: The label that ends a hypothesis.
         max_seq_len: The number of steps after which a hypothesis ends at the latest. It may differ between sequences.
         length_normalization_exponent: A score is `log_prob / steps ** length_normalization_exponent`.
+        ctc: The model's CTC output, for a joint search.
+        lm: One language model or several. In the task "search", by default that of the key `search_neural_lm`.
+        label_bonus: Added for each label but the end. In that task, by default the key `search_label_bonus`.
 
     Returns:
         The hypotheses. If there are fewer label sequences than `beam_size`, the rest are empty, with the score -1e30.
@@ -86,11 +94,18 @@ def beam_search(
     def spread(x: Any) -> Any:
         return rf.expand_dims(x, [dim for dim in dims if dim not in x.dims]) if isinstance(x, rf.Tensor) else x
 
-    def checked_step(label: rf.Tensor, state: Any) -> tuple[rf.Tensor, Any]:
+    def own_step(label: rf.Tensor, state: Any) -> tuple[rf.Tensor, Any]:
+        assert step
         log_probs, state = step(label, state)
         if log_probs.dims_set != set(wanted := [*label.dims, vocab_dim]):
             raise UserError(f"'step' must give log probabilities over {wanted}, but gave {log_probs}.")
         return rf.cast(log_probs, "float32"), state
+
+    lm, bonus = given_or_key(lm, "search_neural_lm", ()), given_or_key(label_bonus, "search_label_bonus", 0.0)
+    lms, checked_step = list(lm) if isinstance(lm, list | tuple) else [lm], own_step
+    if ctc is not None or lms or bonus or step is None:
+        further = {"vocab_dim": vocab_dim, "eos_label": eos_label, "ctc": ctc, "lms": lms, "label_bonus": bonus}
+        checked_step, initial_state = with_further_scores(step and own_step, initial_state, dims=dims, **further)
 
     first_label = rf.set_sparse_dim(laid_out(rf.zeros(dims, dtype="int32") + bos_label, dims), vocab_dim)
     limit = rf.convert_to_tensor(max_seq_len)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import returnn_tf.frontend as rf
@@ -12,8 +14,20 @@ from returnn_tf.frontend.modules.linear import Embedding, Linear
 from returnn_tf.frontend.modules.lstm import LSTM
 from returnn_tf.frontend.modules.parts import Part, as_dim, build, require_dim, static_size
 from returnn_tf.frontend.modules.transducer_search import TransducerResult, transducer_search
+from returnn_tf.frontend.settings import setting
 
 __all__ = ["ContextPredictionNetwork", "JointNetwork", "LstmPredictionNetwork", "Transducer"]
+
+_Call = tuple["Transducer", rf.Tensor, rf.Dim]
+_calls: ContextVar[list[_Call] | None] = ContextVar("calls of transducers", default=None)
+
+
+@contextmanager
+def calls_noted() -> Iterator[list[_Call]]:
+    """Each `Transducer` that computes its logits in the block, with the encoder's frames and their dim."""
+    calls: list[_Call] = []
+    with setting(_calls, calls):
+        yield calls
 
 
 class LstmPredictionNetwork(rf.Module):
@@ -169,6 +183,8 @@ class JointNetwork(rf.Module):
 class Transducer(rf.Module):
     """A prediction network and a joint network, with their `loss` and their `search`. The encoder is the caller's.
 
+    A config whose `train_step` calls it needs no `forward_step` for a search.
+
     Args:
         encoder_dim: The encoder's features.
         vocab_dim: The labels.
@@ -222,6 +238,9 @@ class Transducer(rf.Module):
         self, encoder: rf.Tensor, *, targets: rf.Tensor, targets_spatial_dim: rf.Dim
     ) -> tuple[rf.Tensor, rf.Dim]:
         """The logits for each frame and each number of labels so far, and the dim of those numbers."""
+        if (calls := _calls.get()) is not None:
+            time = next((dim for dim in encoder.dims if dim not in targets.dims and dim.size is None), encoder.dims[1])
+            calls.append((self, encoder, time))
         labels, [places] = rf.pad(
             rf.set_sparse_dim(targets, self.class_dim),
             axes=[targets_spatial_dim],
@@ -248,7 +267,7 @@ class Transducer(rf.Module):
         )
 
     def search(self, encoder: rf.Tensor, *, in_spatial_dim: rf.Dim, **options: Any) -> TransducerResult:
-        """`transducer_search`, with its `options`: `beam_size`, `max_labels_per_frame`, `label_bonus` and `lm`."""
+        """`transducer_search`, with its `options`, such as `beam_size`, `max_labels_per_frame` and `lm`."""
         frames = self.joint.encoder_projection(encoder)
         batch_dims = frames.remaining_dims([in_spatial_dim, self.joint.hidden_dim])
         return transducer_search(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,9 +12,11 @@ import returnn_tf.frontend as rf
 from returnn_tf.base.errors import UserError
 from returnn_tf.frontend.backend import TransducerProblem, TransducerState, current
 from returnn_tf.frontend.functions.shapes import laid_out
-from returnn_tf.frontend.modules.fusion import ShallowFusion
+from returnn_tf.frontend.modules.fusion import ShallowFusion, check_fit
 from returnn_tf.frontend.modules.parts import as_dim, static_size
-from returnn_tf.nn.transducer_search import Rules
+from returnn_tf.frontend.search_keys import given_or_key
+from returnn_tf.frontend.settings import current_settings
+from returnn_tf.nn.transducer_search import Rules, default_beam_size
 
 __all__ = ["TransducerResult", "transducer_search"]
 
@@ -51,17 +54,19 @@ def transducer_search(
     joint: Callable[[rf.Tensor, rf.Tensor], rf.Tensor],
     class_dim: rf.Dim,
     blank_index: int,
-    beam_size: int | rf.Dim = 4,
+    beam_size: int | rf.Dim | None = None,
     max_labels_per_frame: int = 5,
     monotonic: bool = False,
-    label_bonus: float = 0.0,
+    label_bonus: float | None = None,
     lm: ShallowFusion | None = None,
+    internal_lm_scale: float | None = None,
     target_dim: rf.Dim | None = None,
 ) -> TransducerResult:
     """The best label sequences under a transducer. `Transducer` has ready networks, and calls this.
 
     The search goes frame by frame. Hypotheses with equal labels are merged, so a score sums over all paths that the
-    beam has kept.
+    beam has kept. In the task "search", `label_bonus`, `lm` and `internal_lm_scale` are by default the config keys
+    `search_label_bonus`, `search_neural_lm` and `search_internal_lm_scale`.
 
     Args:
         encoder: The frames, over the sequences, `in_spatial_dim` and features.
@@ -71,11 +76,14 @@ def transducer_search(
         joint: `joint(frame, output) -> logits over class_dim`.
         class_dim: The labels and the blank.
         blank_index: The class of the blank. Negative numbers count from the end.
-        beam_size: The number of hypotheses of each sequence, or their dim. With 1 the search is greedy.
+        beam_size: The number of hypotheses of each sequence, or their dim. With 1 the search is greedy. By default the
+            config key, or else 4.
         max_labels_per_frame: After so many labels in one frame, a hypothesis must take the blank.
         monotonic: Each frame emits exactly one label or blank. Set it as in `rnnt_loss`.
         label_bonus: Added to the score for each label. It offsets the deletions that a language model causes.
         lm: A language model, with its `bos_label`.
+        internal_lm_scale: Subtracts this much of each label's log probability under the internal language model: the
+            joint network on a frame of zeros, without the blank.
         target_dim: The `sparse_dim` of the result; by default `class_dim`. The labels keep their numbers.
 
     Returns:
@@ -97,13 +105,21 @@ def transducer_search(
         ([1, 2], [0, 2])
     """
     frame = _frame_of(encoder, in_spatial_dim)
-    rows, beam_dim = frame.dims[0], as_dim(beam_size, "beam_size")
-    if lm is not None and (not isinstance(lm, ShallowFusion) or lm.bos_label is None):
-        raise UserError("'lm' must be an rf.ShallowFusion with a 'bos_label'.", "A transducer has no such label.")
-    fusion = {"lm_scale": lm.scale, "lm_eos_label": lm.eos_label} if lm else {}
-    sizes = static_size(class_dim, "class_dim"), blank_index, static_size(beam_dim, "beam_size")
-    rules = Rules(*sizes, max_labels_per_frame, bool(monotonic), float(label_bonus), **fusion)
-    label_dim, dims = target_dim or class_dim, [rows, beam_dim]
+    rows, size = frame.dims[0], default_beam_size(current_settings()) if beam_size is None else beam_size
+    beam_dim, label_dim = as_dim(size, "beam_size"), target_dim or class_dim
+    dims = [rows, beam_dim]
+    rules = Rules(
+        static_size(class_dim, "class_dim"),
+        blank_index,
+        static_size(beam_dim, "beam_size"),
+        max_labels_per_frame,
+        bool(monotonic),
+        float(given_or_key(label_bonus, "search_label_bonus", 0)),
+        internal_lm_scale=float(given_or_key(internal_lm_scale, "search_internal_lm_scale", 0)),
+    )
+    if (lm := given_or_key(lm, "search_neural_lm")) is not None:
+        check_fit(lm, getattr(lm, "vocab_dim", None), label_dim, rules.blank)
+        rules = dataclasses.replace(rules, lm_scale=lm.scale, lm_eos_label=lm.eos_label)
 
     def after(label: rf.Tensor, lm_label: rf.Tensor, state: Any, lm_state: Any) -> TransducerState:
         output, state = prediction(label, state)
@@ -129,7 +145,7 @@ def transducer_search(
     if not isinstance(first.prediction, rf.Tensor):
         raise UserError(f"'prediction' must give a tensor and the state, but gave {first.prediction!r:.80} first.")
     if first.lm_log_probs is not None:
-        rules.check_language_model(first.lm_log_probs.feature_dim.dimension)
+        check_fit(lm, first.lm_log_probs.feature_dim, label_dim, rules.blank)
     state = tree.map_structure(spread, first)
     problem = TransducerProblem(
         encoder, in_spatial_dim, frame, dims, predict, checked_joint, state, class_dim, label_dim, rules

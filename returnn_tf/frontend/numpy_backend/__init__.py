@@ -14,6 +14,7 @@ from returnn_tf.frontend.numpy_backend import (
     arrays,
     creation,
     ctc,
+    ctc_prefixes,
     nn,
     search,
     sequences,
@@ -32,7 +33,7 @@ __all__ = ["EAGER"]
 
 _PRIMITIVES = {
     name.rstrip("_"): getattr(module, name)
-    for module in (arithmetic, creation, ctc, nn, sequences, shapes, windows)
+    for module in (arithmetic, creation, ctc, ctc_prefixes, nn, sequences, shapes, windows)
     for name in module.__all__
 }
 

@@ -101,9 +101,9 @@ def lm_score(lm, labels):
     axis = rf.Dim(len(labels) + 1, name="labels")
     given = rf.convert_to_tensor(np.int32([1, *labels]), dims=[axis], sparse_dim=lm.vocab_dim)
     logits, _ = lm(given, spatial_dim=axis, state=lm.default_initial_state(batch_dims=[]))
-    return log_softmax(logits.copy_transpose([axis, lm.vocab_dim]).raw_tensor)[
-        range(axis.dimension), [*labels, 0]
-    ].sum()
+    log_probs = log_softmax(logits.copy_transpose([axis, lm.vocab_dim]).raw_tensor)
+    ended = labels if labels[-1:] == (0,) else [*labels, 0]  # The end label counts once.
+    return log_probs[range(len(ended)), ended].sum()
 
 
 @pytest.mark.parametrize(
@@ -146,8 +146,8 @@ def test_errors():
         ({"blank": 3}, "'blank_index' is 3, but there are 3 classes"),
         ({"max_labels_per_frame": 0}, "'max_labels_per_frame' is a positive whole number, not 0"),
         ({"joint": lambda frame, output: rf.zeros([CONTEXT])}, "'joint' must give logits over"),
-        ({"lm": lm}, "'lm' must be an rf.ShallowFusion with a 'bos_label'"),
-        ({"lm": rf.ShallowFusion(lm, scale=1, bos_label=0)}, "has 2 labels, but the transducer has 3 classes"),
+        ({"lm": lm}, "'lm' must be an rf.ShallowFusion"),
+        ({"lm": rf.ShallowFusion(lm, scale=1, bos_label=0)}, "has 2 labels, but the model that it is fused with has 3"),
     ]:
         with pytest.raises(UserError, match=message):
             table_search(frames, **options)

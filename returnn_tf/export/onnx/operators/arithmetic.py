@@ -122,6 +122,32 @@ def _cumsum(g: Translator, op: tf.Operation, x: Value, axis: Value) -> Value:
     return g.op("CumSum", x, axis, **{name: int(op.get_attr(name)) for name in ("exclusive", "reverse")})
 
 
+@translates("CumulativeLogsumexp")
+def _cumulative_logsumexp(g: Translator, op: tf.Operation, x: Value, axis: Value) -> Value:
+    """A scan in which each round adds the sums that lie twice as far back as in the round before."""
+    along, like = constant_of(axis) % rank_of(op.inputs[0]), op.inputs[0]
+    is_exclusive, is_reverse = op.get_attr("exclusive"), op.get_attr("reverse")
+
+    def shifted(values: tf.Tensor, distance: Any) -> tf.Tensor:
+        places = tf.range(tf.shape(values)[along]) + (distance if is_reverse else -distance)
+        inside = tf.clip_by_value(places, 0, tf.shape(values)[along] - 1)
+        is_inside = tf.reshape(tf.equal(places, inside), [-1] + [1] * (like.shape.rank - along - 1))
+        return tf.where(is_inside, tf.gather(values, inside, axis=along), like.dtype.min)
+
+    def one_round(distance: tf.Tensor, sums: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        earlier = shifted(sums, distance)
+        total = tf.maximum(sums, earlier) + tf.math.log(1 + tf.exp(-tf.abs(sums - earlier)))
+        return 2 * distance, tf.ensure_shape(total, like.shape)
+
+    def scan(values: tf.Tensor) -> tf.Tensor:
+        values = tf.maximum(shifted(values, 1) if is_exclusive else values, like.dtype.min)
+        first = 1, tf.ensure_shape(values, like.shape)
+        return tf.while_loop(lambda distance, _: distance < tf.shape(values)[along], one_round, first)[1]
+
+    traced = tf.function(scan, autograph=False).get_concrete_function(tf.TensorSpec(like.shape, like.dtype))
+    return g.inline(traced.graph, [x])[0]
+
+
 @translates("TopKV2")
 def _top_k(g: Translator, op: tf.Operation, x: Value, k: Value) -> list[Value]:
     values, indices = g.node("TopK", [x, g.vector(k)], [x.dtype, np.int64])
