@@ -58,6 +58,8 @@ class Vocabulary:
     unit = "words"
     is_random = False
     """Whether `get_seq` samples how it splits a text."""
+    has_single_spaces = False
+    """Whether the text of some labels has one space between words, and none at its ends, whatever they spell."""
     is_reversed = False
     """Whether `get_seq` gives the labels from the last to the first."""
     _subclasses: ClassVar[Registry[type[Vocabulary]]] = Registry("vocabulary class")
@@ -216,7 +218,8 @@ class Vocabulary:
 
     def get_seq_labels(self, seq: ArrayLike) -> str:
         """The labels of the ids in `seq`, joined into a text."""
-        return self.separator.join(self._labels_of(np.asarray(seq)))
+        text = self.separator.join(self._labels_of(np.asarray(seq)))
+        return " ".join(split_words(text)) if self.has_single_spaces else text
 
     def get_seq_words(self, seq: ArrayLike) -> str:
         """Like `get_seq_labels`, with subwords joined into words."""

@@ -104,10 +104,8 @@ def test_bad_files(tmp_path):
 
 
 def test_load_gives_logits_and_continuations_of_a_folder_that_is_gone_by_then(tmp_path):
-    config, words = (
-        {**UNTIED, "num_hidden_layers": 1, "head_dim": 8, "rope_scaling": SCALINGS[2]},
-        ["end", *"abcdefghij"],
-    )
+    config = {**UNTIED, "num_hidden_layers": 1, "head_dim": 8, "rope_scaling": SCALINGS[2]}
+    words = ["end", *"abcdefghij"]
     weights = tiny_llama.random_weights(config)
     prompts = [[3, 1, 4], [2]]
     greedy = [tiny_llama.greedy(config, weights, prompt, 5) for prompt in prompts]

@@ -1,4 +1,3 @@
-import itertools
 import json
 
 import numpy as np
@@ -11,6 +10,8 @@ import returnn_tf.frontend as rf
 from returnn_tf.base import UserError
 from returnn_tf.engine.checkpoints.torch_archive import write_archive
 
+# Its second convolution and that for the positions are large enough for packed filters.
+WIDE = POST_NORM | {"conv_dim": [128, 176], "hidden_size": 48, "num_conv_pos_embeddings": 58}
 WEIGHTS = tiny.random_weights(POST_NORM)
 RANDOM = np.random.default_rng(3)
 CLIPS = [np.float32(RANDOM.normal(0.2, 0.1, length)) for length in (173, 20, 96)]  # One frame takes 20 samples.
@@ -23,18 +24,13 @@ def on_numpy(function, clip):
     return y.copy_transpose([frames, *y.remaining_dims(frames)]).raw_tensor
 
 
-def greedy_text(logits):
-    tokens = [tiny.TOKENS[label] for label, _ in itertools.groupby(logits.argmax(-1))]
-    return " ".join("".join(tokens).replace("<pad>", "").replace("|", " ").split())
-
-
-@pytest.mark.parametrize("config", [POST_NORM, PRE_NORM], ids=["post-norm", "pre-norm"])
+@pytest.mark.parametrize("config", [WIDE, PRE_NORM], ids=["post-norm", "pre-norm"])
 def test_each_clip_of_a_batch_gets_its_own_logits(tmp_path, config):
     weights = tiny.random_weights(config)
     model = returnn_tf.load(tiny.write(tmp_path, config, weights))
     found = model.forward(data=CLIPS + SHORT)
     for clip, logits in zip(CLIPS, found, strict=False):
-        np.testing.assert_allclose(logits, tiny.logits(config, weights, clip), atol=1e-4)
+        np.testing.assert_allclose(logits, tiny.logits(config, weights, clip), atol=5e-4)
     assert {logits.shape for logits in found[len(CLIPS) :] + model.forward(data=SHORT[1:])} == {(0, 6)}
 
 

@@ -1,5 +1,6 @@
 """A tiny wav2vec 2.0 in Hugging Face's files, and its forward pass in plain NumPy."""
 
+import itertools
 import json
 import math
 
@@ -126,3 +127,8 @@ def encoding(config, weights, samples, normalize=True):
 
 def logits(config, weights, samples, normalize=True):
     return encoding(config, weights, samples, normalize) @ weights["lm_head.weight"].T + weights["lm_head.bias"]
+
+
+def greedy_text(logits):
+    tokens = [TOKENS[label] for label, _ in itertools.groupby(logits.argmax(-1))]
+    return " ".join("".join(tokens).replace("<pad>", "").replace("|", " ").split())

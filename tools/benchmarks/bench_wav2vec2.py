@@ -1,6 +1,7 @@
 """Compares wav2vec 2.0 with `transformers` on PyTorch: the logits and the speed, or with --corpus the results on AN4.
 
-Needs the `bench` extra, and fetches the model once. The exit status is 1 if the results differ.
+Needs the `bench` extra, and fetches the model once. The exit status is 1 if the results differ, or if ours is not 1.2
+times as fast as PyTorch's fastest setting.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import os
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +25,14 @@ import soundfile
 from timing import best_times, format_ms, print_table
 
 import returnn_tf
+import returnn_tf.frontend as rf
+from returnn_tf import native_ops
 from returnn_tf.base.memory import keep_freed_memory
 from returnn_tf.engine.reporting.error_rate import edit_distances
 from returnn_tf.pretrained import model_folder
 from returnn_tf.recipes import an4
 
-SAMPLE_RATE, TOLERANCE = 16_000, 1e-3
+SAMPLE_RATE, TOLERANCE, GOAL = 16_000, 1e-3, 1.2
 JOBS = {"1 clip of 3 s": (1, 3), "4 clips of 3 s": (4, 3), "1 clip of 15 s": (1, 15)}
 """Clips of one length, since padding changes the results of `transformers` for a model with group norm."""
 
@@ -79,7 +82,7 @@ def compare_speed(folder: Path, arguments: argparse.Namespace) -> bool:
 
     theirs = {f"PyTorch, {name}": run for name, run in Peer(folder).settings(arguments.compile).items()}
     contenders = {**theirs, "returnn_tf": ours("auto")} | {f"returnn_tf, {each}": ours(each) for each in arguments.also}
-    columns, differences = [], []
+    columns, differences, ratios = [], [], []
     for count, seconds in (JOBS[name] for name in arguments.jobs):
         clips = list(np.random.default_rng(0).normal(0, 0.1, [count, seconds * SAMPLE_RATE]).astype(np.float32))
         logits: dict[str, Any] = {}
@@ -91,10 +94,12 @@ def compare_speed(folder: Path, arguments: argparse.Namespace) -> bool:
         times = best_times(calls, rounds=arguments.rounds, seconds_per_turn=0)
         best_peer = min(times[name] for name in theirs)
         columns.append([f"{format_ms(time)} ms, {best_peer / time:.2f}x" for time in times.values()])
+        ratios.append(best_peer / times["returnn_tf"])
         differences += [np.abs(logits["returnn_tf"] - logits[name]).max() for name in theirs]
     print_table(["", *arguments.jobs], list(zip(contenders, *columns, strict=True)))
     print(f"\ngreatest difference of the logits: {np.max(differences):.1e} (at most {TOLERANCE:.0e})")
-    return bool(np.max(differences) <= TOLERANCE)
+    print(f"lowest ratio: {min(ratios):.2f}x (at least {GOAL}x)")
+    return bool(np.max(differences) <= TOLERANCE) and min(ratios) >= GOAL
 
 
 def peer_results(folder: Path, clips: Sequence[np.ndarray], cache: Path | None) -> tuple[list[np.ndarray], list[str]]:
@@ -110,6 +115,14 @@ def peer_results(folder: Path, clips: Sequence[np.ndarray], cache: Path | None) 
     return logits, texts
 
 
+def greedy_texts(folder: Path, logits: Sequence[np.ndarray]) -> Iterator[str]:
+    """As a search makes them, without a second pass through the model."""
+    model: Any = rf.load_wav2vec2(folder)
+    for each in logits:
+        labels, [count] = native_ops.ctc_greedy_decode(each[:, None], [len(each)], model.blank_index)
+        yield model.vocab.get_seq_labels(labels[0, :count])
+
+
 def compare_on_an4(folder: Path, arguments: argparse.Namespace) -> bool:
     with tempfile.TemporaryDirectory() as lists:
         utterances = an4.prepare(arguments.corpus, Path(lists))["test"][: arguments.clips]
@@ -117,10 +130,9 @@ def compare_on_an4(folder: Path, arguments: argparse.Namespace) -> bool:
     their_logits, their_texts = peer_results(folder, clips, arguments.cache)
     references, rows, agreements = [utterance.words for utterance in utterances], [], []
     for weights_dtype in ["auto", *arguments.also]:
-        model = returnn_tf.load(folder, weights_dtype=weights_dtype)
-        pairs = zip(model.forward(data=clips), their_logits, strict=True)
-        difference = np.max([np.abs(logits - theirs).max() for logits, theirs in pairs])
-        guesses = [str(best.text).split() for [best] in model.search(data=clips)]
+        logits = returnn_tf.load(folder, weights_dtype=weights_dtype).forward(data=clips)
+        difference = np.max([np.abs(ours - theirs).max() for ours, theirs in zip(logits, their_logits, strict=True)])
+        guesses = [text.split() for text in greedy_texts(folder, logits)]
         same = sum(words == text.split() for words, text in zip(guesses, their_texts, strict=True))
         error_rate = edit_distances(guesses, references).sum() / sum(map(len, references))
         rows.append([weights_dtype, f"{difference:.1e}", f"{same} of {len(clips)}", f"{error_rate:.2%}"])

@@ -82,6 +82,7 @@ def spelt(vocabulary: Vocabulary, ids: tf.Tensor, lengths: tf.Tensor | None) -> 
         separators = tf.where(tf.range(width) > 0, vocabulary.separator * (not is_bytes), "")
         separated = tf.where(tf.sequence_mask(lengths, width), separators + texts, "")
         texts = tf.strings.reduce_join(separated, axis=-1)
+    texts = _with_single_spaces(texts) if vocabulary.has_single_spaces else texts
     return tf.strings.unicode_transcode(texts, "UTF-8", "UTF-8") if is_bytes else texts
 
 
@@ -93,8 +94,22 @@ def spelt_words(vocabulary: Vocabulary, ids: tf.Tensor, lengths: tf.Tensor | Non
     if lengths is not None:
         texts = tf.where(tf.sequence_mask(lengths, tf.shape(ids)[-1]), texts, "")
         texts = tf.strings.reduce_join(tf.reverse(texts, [-1]) if vocabulary.is_reversed else texts, axis=-1)
-    texts = tf.strings.unicode_transcode(texts, "UTF-8", "UTF-8")
+    return _with_single_spaces(tf.strings.unicode_transcode(texts, "UTF-8", "UTF-8"))
+
+
+def _with_single_spaces(texts: tf.Tensor) -> tf.Tensor:
     return tf.strings.strip(tf.strings.regex_replace(texts, f"[{SPACES}]+", " "))
+
+
+def _with_spellable_outputs(signature: Signature) -> Signature:
+    """Without the vocabularies that make their texts by Python code of their own, as Hugging Face's tokenizers do."""
+    known, spellable = (Vocabulary.get_seq_labels, Utf8ByteTargets.get_seq_labels), {}
+    for name, vocabulary in signature.vocabularies.items():
+        if type(vocabulary).get_seq_labels in known:
+            spellable[name] = vocabulary
+        else:
+            log.warning("the output %r has ids only: stock ops cannot spell text as %s does.", name, vocabulary)
+    return dataclasses.replace(signature, vocabularies=spellable)
 
 
 def text_signatures(
@@ -109,6 +124,7 @@ def text_signatures(
                 readers[key] = vocabulary, Tokenizer(vocabulary)
             else:
                 log.warning("the input %r takes ids only: stock ops cannot split text as %s does.", key, vocabulary)
+    signatures = {name: _with_spellable_outputs(signature) for name, signature in signatures.items()}
     return {
         f"{name}_text": with_text(signature, readers, merge_bpe)
         for name, signature in signatures.items()

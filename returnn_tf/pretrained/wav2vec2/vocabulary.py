@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from numpy.typing import ArrayLike
-
 from returnn_tf.base.errors import UserError
 from returnn_tf.base.json_text import read_json_object
 from returnn_tf.base.text import split_words
@@ -25,6 +23,8 @@ class Wav2Vec2Characters(CharacterTargets):
         **options: Those of `Vocabulary`.
     """
 
+    has_single_spaces = True
+
     def __init__(self, labels: Sequence[str], **options: Any) -> None:
         super().__init__(labels=labels, **{"unknown_label": None, **options})
         characters = "".join(label for label in labels if len(label) == 1)
@@ -32,9 +32,6 @@ class Wav2Vec2Characters(CharacterTargets):
 
     def split(self, sentence: str) -> Sequence[str]:
         return self._in_own_case(" ".join(split_words(sentence)))
-
-    def get_seq_labels(self, seq: ArrayLike) -> str:
-        return " ".join(split_words(super().get_seq_labels(seq)))
 
 
 def read_vocabulary(folder: Path, size: int) -> Wav2Vec2Characters | None:

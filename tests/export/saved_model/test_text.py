@@ -18,7 +18,8 @@ from returnn_tf.datasets.vocabulary import (
     Utf8ByteTargets,
     Vocabulary,
 )
-from returnn_tf.export.saved_model.text import Tokenizer, spelt, spelt_words
+from returnn_tf.export.saved_model.text import Tokenizer, spelt, spelt_words, text_signatures
+from returnn_tf.export.signatures.signature import Signature
 
 TEXTS = ["a ü  b", "", " \t", "b\u3000a\x1cü\u00a0x\n", "a\vb\fü\ra"]
 
@@ -69,6 +70,25 @@ extern_data = {{"data": {{"dim": 3}}, "classes": {{"dim": 2, "sparse": True, "vo
 network = {{"output": {{"class": "reduce", "from": "data", "mode": "argmax", "axis": "F"}}}}""")
     texts = call("forward_text", data=np.eye(3)[[[1, 2, 0], [1, 1, 2]]], data_lengths=[3, 2])["text"]
     assert texts.tolist() == [b"yes <blank> no", b"yes yes"]
+
+
+def test_a_vocabulary_that_spells_in_python_leaves_the_output_as_ids():
+    class Shouting(Vocabulary):
+        def get_seq_labels(self, seq):
+            return super().get_seq_labels(seq).upper()
+
+    def search(kind):
+        return Signature({}, dict, dict, {}, vocabularies={"output": kind(labels=["a"], unknown_label=None)})
+
+    assert list(text_signatures({"plain": search(Vocabulary), "own": search(Shouting)}, {}, None)) == ["plain_text"]
+
+
+def test_single_spaces():
+    class Tidy(CharacterTargets):
+        has_single_spaces = True
+
+    vocabulary, ids = Tidy(labels=[" ", "a"], unknown_label=None), [0, 1, 0, 0, 1, 0]
+    assert spelt(vocabulary, [ids], [6]).numpy().tolist() == [b"a a"] == [vocabulary.get_seq_labels(ids).encode()]
 
 
 def test_unknown_word_without_an_unknown_label():
