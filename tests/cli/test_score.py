@@ -9,8 +9,11 @@ from audio_files import write_files
 
 from returnn_tf.base import Config
 from returnn_tf.cli import main
+from returnn_tf.datasets.corpora import read_corpus
 from returnn_tf.engine.tasks.search_file import Result, SearchFile
 from returnn_tf.scoring.measures import Counts, align, confidence_interval
+from returnn_tf.speech.formats import FORMATS, Entry
+from returnn_tf.speech.transcript import Transcript, Word
 
 CORPUS = {
     "data/wav.scp": "rec x.wav\nother y.wav\n",
@@ -104,6 +107,21 @@ def test_spaces_count_unless_ignored(run):
     texts = "u1 今天 天气 好\n", "u1 今天天 汽好\n"
     assert run(*texts, "--json")["cer"]["total"] == 7
     assert counts(run(*texts, "--json", "--ignore-spaces"), "cer") == [5, 1, 0, 0]
+
+
+@pytest.mark.parametrize("kind", ["txt", "kaldi", "json", "ctm"])
+def test_what_transcribe_writes(run, tmp_path, kind):
+    places = [("a b.wav", 0, 0), ("a b.wav", 0, 1), ("a b.wav", 2.5, 1), ("more/a b.wav", 0, 0)]
+    manifest = "".join(
+        json.dumps({"audio_filepath": file, "offset": start, "duration": 2.5, "channel_selector": side, "text": text})
+        + "\n"
+        for (file, start, side), text in zip(places, [*LINES.splitlines(), "yes"], strict=True)
+    )
+    utterances, entries = read_corpus(write_files(tmp_path, {"refs": manifest}) / "refs"), []
+    for utterance, text in zip(utterances, [*HEARD.values(), "yes"], strict=True):
+        words = [Word(word, index / 2, index / 2 + 0.5, 1.0) for index, word in enumerate(text.split())]
+        entries.append(Entry(utterance, Transcript(text, words), 2.5))
+    assert counts(run(manifest, "".join(FORMATS[kind].write(entries)), "--json")) == [10, 1, 2, 1]
 
 
 @pytest.mark.parametrize("kind", ["txt", "py"])
