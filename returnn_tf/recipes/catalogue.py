@@ -105,11 +105,11 @@ RECIPES = {
         files=_AN4_FILES,
     ),
     "an4-conformer": Recipe(
-        "the same with a Conformer and CTC",
+        "the same with a Conformer, CTC on phonemes, a lexicon and a trigram",
         "an4-conformer.config",
-        "an4:run_with_lexicon",
+        "an4:run_with_ngram",
         corpus=_AN4_CORPUS,
-        files=(*_AN4_FILES, "lexicon.txt"),
+        files=(*_AN4_FILES, "lexicon.txt", "lm.arpa"),
     ),
     "an4-streaming": Recipe(
         "the same with a streaming transducer",

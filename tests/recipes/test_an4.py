@@ -1,6 +1,7 @@
 import itertools
 import re
 from importlib import resources
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -93,7 +94,7 @@ def test_the_demo_trains_searches_and_scores(tmp_path, corpus, capsys):
 
 @pytest.mark.parametrize("name", ["an4-conformer", "an4-streaming"])
 def test_the_rf_demos_train_search_and_score(tmp_path, corpus, capsys, name):
-    brief = ["++num_epochs", "1", "++dev", "None"]
+    brief = ["++num_epochs", "1", "++dev", "None", *([] if find_spec("kenlm") else ["++search_lm", "None"])]
     assert main(["demo", name, "--dir", str(tmp_path / "run"), "--corpus", str(corpus), *brief]) == 0
     scores = re.findall(r"(\w+): word error rate .* errors in (\d+) words", capsys.readouterr().out)
     assert scores == [("dev", "3"), ("test", "2")]
