@@ -11,6 +11,7 @@ nav:
   - Overview: index.md
   - Guide:
       - guide/first-model.md
+      - guide/recipes.md
       - guide/transcribing.md
       - guide/python.md
       - guide/config.md
