@@ -70,10 +70,18 @@ def model_folder(model: PathLike, files: Sequence[str] | None = None) -> Path:
 def _fetch(model: str, files: Sequence[str]) -> Path:
     try:
         import huggingface_hub
+        from huggingface_hub.utils.tqdm import tqdm
     except ImportError as error:
         raise UserError("fetching a model by its name needs huggingface_hub.", INSTALL_HINT) from error
+
+    class LateProgressBar(tqdm):
+        """Files that are in the cache already take too little time to show it."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **{**options, "delay": 2})
+
     try:
-        return Path(huggingface_hub.snapshot_download(model, allow_patterns=list(files)))
+        return Path(huggingface_hub.snapshot_download(model, allow_patterns=list(files), tqdm_class=LateProgressBar))
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise UserError(f"{model!r} is no folder, and the Hugging Face Hub does not give it: {cause}") from error
