@@ -18,7 +18,16 @@ from returnn_tf.decoding.kneser_ney import estimate_ngram
 from returnn_tf.engine.reporting.error_rate import edit_distances
 from returnn_tf.recipes.catalogue import Experiment
 
-__all__ = ["Utterance", "prepare", "run", "run_with_lexicon", "run_with_ngram", "word_errors", "write_lexicon"]
+__all__ = [
+    "Utterance",
+    "prepare",
+    "run",
+    "run_with_lexicon",
+    "run_with_lexicon_and_ngram",
+    "run_with_ngram",
+    "word_errors",
+    "write_lexicon",
+]
 
 _EVERY_NTH_SPEAKER_IS_DEV = 10
 _NUM_EXAMPLES = 8
@@ -55,15 +64,20 @@ def run_with_lexicon(experiment: Experiment, corpus: Path) -> None:
 
 
 def run_with_ngram(experiment: Experiment, corpus: Path) -> None:
-    """`run_with_lexicon`, for a config that searches with "lm.arpa", a trigram of the training transcripts."""
+    """`run`, for a config that searches with "lm.arpa", a trigram of the training transcripts."""
     folder = experiment.config.parent
     training = prepare(corpus, folder)["train"]
-    write_lexicon(corpus, folder)
     if not (path := folder / "lm.arpa").exists():
         estimate_ngram([" ".join(words) for _, words in training], path, order=3)
     if lm := experiment.load_config(experiment.config, {}).settings.search_lm:
         open_ngram_model(lm)  # If KenLM is missing, say so before the training.
     run(experiment, corpus)
+
+
+def run_with_lexicon_and_ngram(experiment: Experiment, corpus: Path) -> None:
+    prepare(corpus, experiment.config.parent)
+    write_lexicon(corpus, experiment.config.parent)
+    run_with_ngram(experiment, corpus)
 
 
 def write_lexicon(corpus: Path, folder: Path) -> None:

@@ -107,7 +107,7 @@ RECIPES = {
     "an4-conformer": Recipe(
         "the same with a Conformer, CTC on phonemes, a lexicon and a trigram",
         "an4-conformer.config",
-        "an4:run_with_ngram",
+        "an4:run_with_lexicon_and_ngram",
         corpus=_AN4_CORPUS,
         files=(*_AN4_FILES, "lexicon.txt", "lm.arpa"),
     ),
@@ -117,6 +117,13 @@ RECIPES = {
         "an4:run_with_lexicon",
         corpus=_AN4_CORPUS,
         files=(*_AN4_FILES, "lexicon.txt"),
+    ),
+    "an4-wav2vec2": Recipe(
+        "the same by fine-tuning wav2vec 2.0",
+        "an4-wav2vec2.config",
+        "an4:run_with_ngram",
+        corpus=_AN4_CORPUS,
+        files=(*_AN4_FILES, "lm.arpa"),
     ),
     "llama": Recipe("continue a prompt with the language model SmolLM2", "llama.config", "llama:run"),
 }

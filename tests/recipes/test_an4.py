@@ -1,4 +1,5 @@
 import itertools
+import json
 import re
 from importlib import resources
 from importlib.util import find_spec
@@ -7,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
+import tiny_wav2vec2
 from audio_files import encoded, signal, write_files
 
 from returnn_tf.base import Config, UserError
@@ -98,3 +100,23 @@ def test_the_rf_demos_train_search_and_score(tmp_path, corpus, capsys, name):
     assert main(["demo", name, "--dir", str(tmp_path / "run"), "--corpus", str(corpus), *brief]) == 0
     scores = re.findall(r"(\w+): word error rate .* errors in (\d+) words", capsys.readouterr().out)
     assert scores == [("dev", "3"), ("test", "2")]
+
+
+def test_the_wav2vec2_demo_trains_only_the_upper_block(tmp_path, corpus, capsys):
+    tokens, folder = ["<pad>", "|", *"ABEGMNOSY"], tmp_path / "run"
+    config = tiny_wav2vec2.POST_NORM | {"vocab_size": len(tokens)}
+    weights = tiny_wav2vec2.random_weights(config)
+    tiny_wav2vec2.write(tmp_path, config, weights)
+    (tmp_path / "vocab.json").write_text(json.dumps({token: index for index, token in enumerate(tokens)}))
+    text = resources.files("returnn_tf.recipes").joinpath("an4-wav2vec2.config").read_text()
+    write_files(folder, {"an4-wav2vec2.config": text.replace("partition_epoch=8", "partition_epoch=1")})
+    brief = ["++num_epochs", "1", "++pretrained", str(tmp_path), "++frozen_blocks", "1", "++search_lm", "None"]
+    assert main(["demo", "an4-wav2vec2", "--dir", str(folder), "--corpus", str(corpus), *brief]) == 0
+    scores = re.findall(r"(\w+): word error rate .* errors in (\d+) words", capsys.readouterr().out)
+    assert scores == [("dev", "3"), ("test", "2")]
+    for block in 0, 1:
+        before = weights[f"wav2vec2.encoder.layers.{block}.final_layer_norm.bias"]
+        after = tf.train.load_variable(
+            str(folder / "checkpoints/model.001"), f"blocks/{block}/ff_layer_norm/bias/param"
+        )
+        assert np.array_equal(before, after) == (block == 0)
