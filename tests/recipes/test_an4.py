@@ -96,7 +96,7 @@ def test_the_demo_trains_searches_and_scores(tmp_path, corpus, capsys):
 
 @pytest.mark.parametrize("name", ["an4-conformer", "an4-streaming"])
 def test_the_rf_demos_train_search_and_score(tmp_path, corpus, capsys, name):
-    brief = ["++num_epochs", "1", "++dev", "None", *([] if find_spec("kenlm") else ["++search_lm", "None"])]
+    brief = ["++num_epochs", "1", "++dev", "None", *([] if find_spec("kenlm") else ["++search_lm", ""])]
     assert main(["demo", name, "--dir", str(tmp_path / "run"), "--corpus", str(corpus), *brief]) == 0
     scores = re.findall(r"(\w+): word error rate .* errors in (\d+) words", capsys.readouterr().out)
     assert scores == [("dev", "3"), ("test", "2")]
@@ -110,7 +110,7 @@ def test_the_wav2vec2_demo_trains_only_the_upper_block(tmp_path, corpus, capsys)
     (tmp_path / "vocab.json").write_text(json.dumps({token: index for index, token in enumerate(tokens)}))
     text = resources.files("returnn_tf.recipes").joinpath("an4-wav2vec2.config").read_text()
     write_files(folder, {"an4-wav2vec2.config": text.replace("partition_epoch=8", "partition_epoch=1")})
-    brief = ["++num_epochs", "1", "++pretrained", str(tmp_path), "++frozen_blocks", "1", "++search_lm", "None"]
+    brief = ["++num_epochs", "1", "++pretrained", str(tmp_path), "++frozen_blocks", "1", "++search_lm", ""]
     assert main(["demo", "an4-wav2vec2", "--dir", str(folder), "--corpus", str(corpus), *brief]) == 0
     scores = re.findall(r"(\w+): word error rate .* errors in (\d+) words", capsys.readouterr().out)
     assert scores == [("dev", "3"), ("test", "2")]
