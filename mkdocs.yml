@@ -20,6 +20,7 @@ nav:
       - guide/losses.md
       - guide/loops.md
       - guide/search.md
+      - guide/ctc.md
       - guide/transducers.md
       - guide/fusion.md
       - guide/rf.md

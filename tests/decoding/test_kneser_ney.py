@@ -73,6 +73,9 @@ def test_the_command_reads_texts_and_corpora(tmp_path, monkeypatch):
     returnn_tf.estimate_ngram(["ja nein", "nö", "ja ja"], "wanted")
     assert gzip.decompress(Path("lm.gz").read_bytes()) == Path("wanted").read_bytes()
     assert main(["ngram", "text.txt", "--output", "lm.gz"]) == 2
+    Path("text").write_text("utt1 ja nein\nutt2 nö\nutt3 ja ja\n", "utf-8")
+    assert main(["ngram", "text", "--output", "of-ids"]) == 0
+    assert Path("of-ids").read_bytes() == Path("wanted").read_bytes()
 
 
 @pytest.mark.parametrize(

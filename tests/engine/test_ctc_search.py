@@ -6,10 +6,12 @@ import json
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 import tensorflow as tf
 from ctc_paths import collapsed, label_sequences
 from path_sums import log_softmax
+from rasr_models import cheap_checks
 
 import returnn_tf
 import returnn_tf.frontend as rf
@@ -181,8 +183,23 @@ def test_stock_ops_refuse_words(format, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+def test_onnx_holds_a_search_of_labels_and_the_frames(tmp_path, monkeypatch):
+    with cheap_checks(monkeypatch):
+        load(**MODELS["train_step"], beam_size=3).export(
+            tmp_path / "out", format="onnx", signatures=["forward", "search"]
+        )
+    inputs = {"data": LOGITS[0][None], "data_lengths": np.int32([4])}
+    [frames] = onnxruntime.InferenceSession(tmp_path / "out/model.onnx").run(["output"], inputs)
+    np.testing.assert_allclose(frames[0], log_softmax(LOGITS[0]), atol=1e-5)
+    labels, lengths = onnxruntime.InferenceSession(tmp_path / "out/search.onnx").run(
+        ["output", "output_lengths"], inputs
+    )
+    assert tuple(labels[0, 0, : lengths[0, 0]]) == next(iter(label_sequences(log_softmax(LOGITS[0]), 3)))
+
+
 @pytest.mark.slow
 def test_an_export_holds_its_lexicon_and_n_gram(tmp_path):
+    """The export's own check runs it in a fresh process, which has to find KenLM's library."""
     lm = tmp_path / "lm.arpa" if importlib.util.find_spec("kenlm") else None
     if lm:
         returnn_tf.estimate_ngram(["Oh Ah", "Uh"], lm)

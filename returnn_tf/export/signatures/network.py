@@ -13,7 +13,8 @@ from returnn_tf.base.errors import Unavailable
 from returnn_tf.base.settings import Settings
 from returnn_tf.datasets import Dataset, Vocabulary
 from returnn_tf.decoding.words import lexicon_of
-from returnn_tf.engine.ctc_search import UnknownLabels
+from returnn_tf.engine.ctc_output import find_ctc
+from returnn_tf.engine.ctc_search import UnknownLabels, ctc_graph
 from returnn_tf.engine.inference import fetch_hypotheses
 from returnn_tf.engine.inference_target import inference_target
 from returnn_tf.engine.model import ModelRuntime, Step, lowered
@@ -35,9 +36,13 @@ Ops = Literal["native", "stock", "onnx"]
 
 
 class NetworkSignatures:
-    """Traces `model` with the `ops` of a `Target`. The `dataset` may know the vocabularies."""
+    """Traces `model` with the `ops` of a `Target`. The `dataset` may know the vocabularies.
 
-    def __init__(self, model: ModelRuntime, dataset: Dataset | None, ops: Ops) -> None:
+    With `needs_forward`, the CTC output of an rf model stands in for a `forward_step` that the config lacks.
+    """
+
+    def __init__(self, model: ModelRuntime, dataset: Dataset | None, ops: Ops, needs_forward: bool = False) -> None:
+        self._needs_forward = needs_forward
         self.model, self.ops = model.stateless(), ops
         self._settings = settings = model.config.settings
         self._dataset = dataset
@@ -51,6 +56,10 @@ class NetworkSignatures:
     def forward_graph(self) -> tuple[Graph, list[str]]:
         """What `task = "forward"` builds, and the layers that the config names for it."""
         settings = self._settings
+        if self._needs_forward and self.model.module is not None and not settings.forward_step:
+            ctc = find_ctc(self.model)
+            if ctc and not ctc.options.get("labels_skip_blank"):  # RASR's configs take the blank from the loss.
+                return ctc_graph(self.model), ["log_probs"]
         layers = settings.forward_output_layer.split(",") if settings.is_set(Settings.forward_output_layer) else []
         return self._resolved(Mode(losses=False, search=settings.forward_use_search), layers), layers
 

@@ -54,7 +54,7 @@ class Contents:
         self.vocabularies = {key: vocabulary for key, vocabulary in found.items() if vocabulary}
         if dataset:
             model.sample_rates.impose(dataset)
-        self.network = NetworkSignatures(model, dataset, ops)
+        self.network = NetworkSignatures(model, dataset, ops, needs_forward="forward" in (kinds or ()))
         self.steps: StepSignatures | None = None
         self.signatures: dict[str, Signature] = {}
         wanted = kinds or (_KINDS if self.network.can_search() else ["forward"])
