@@ -9,6 +9,7 @@ import inspect
 import numbers
 import pickle
 import random
+import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -34,14 +35,17 @@ class _Saved(NamedTuple):
 class PythonState:
     """A snapshot of the modules' attributes, of the globals of the user's code, and of the random generators in them.
 
-    It follows small lists and dicts, the closures and defaults of the user's functions, and objects of their classes.
+    It follows small lists, tuples, dicts and arrays, and the user's own files, functions, classes and objects.
     """
 
     def __init__(self, model: Module, step_function: Callable[..., Any]) -> None:
         self._containers: list[_Saved] = []
         self._generators: list[_Saved] = []
         self._cells: list[_Saved] = []
-        self._seen: set[int] = set()
+        self._arrays: list[_Saved] = []
+        self._class_values: list[tuple[str, Any, str, Any]] = []  # a name, the class or its object, the key, the value
+        self._depths: dict[int, int] = {}
+        self._is_users_class = functools.cache(self._comes_from_user)
         functions = [
             step_function,
             inspect.unwrap(step_function),
@@ -52,27 +56,29 @@ class PythonState:
         for name, generator in {"random": random, "numpy.random": np.random}.items():
             self._generators.append(_Saved(name, generator, _state_of(generator)))
         for path, module in model.named_modules():
-            self._add(f"model.{path}".rstrip("."), vars(module), 0)
+            self._add(name := f"model.{path}".rstrip("."), vars(module), 0)
+            self._add_class_values(name, module, 0)
         for function in functions:
             self._add("", function, 0)
         for names in self._namespaces.values():
             self._add("", names, 0)
 
     def _add(self, name: str, value: Any, depth: int) -> None:
-        if id(value) in self._seen:
+        if isinstance(value, Module | numbers.Number | str) or self._depths.get(id(value), sys.maxsize) <= depth:
             return
+        self._depths[id(value)] = depth  # From a lesser depth, more of it is in reach.
         if isinstance(value, random.Random | np.random.RandomState | np.random.Generator):
-            self._seen.add(id(value))
             if not isinstance(value, random.SystemRandom):  # It has no state.
                 self._generators.append(_Saved(name, value, _state_of(value)))
+        elif isinstance(value, np.ndarray):
+            if value.size <= _MAX_ENTRIES and value.flags.writeable:
+                self._arrays.append(_Saved(name, value, value.copy()))
         elif isinstance(value, dict | list) and (not depth or (depth <= _MAX_DEPTH and len(value) <= _MAX_ENTRIES)):
-            self._seen.add(id(value))
             self._containers.append(_Saved(name, value, dict(_entries(value))))
             for key, item in _entries(value):
                 if not str(key).startswith("__"):
                     self._add(f"{name}.{key}".lstrip("."), item, depth + 1)
-        elif depth <= _MAX_DEPTH and not isinstance(value, Module | numbers.Number | str | dict | list):
-            self._seen.add(id(value))
+        elif depth <= _MAX_DEPTH and not isinstance(value, dict | list):
             self._add_held_by(name, value, depth)
 
     def _add_held_by(self, name: str, value: Any, depth: int) -> None:
@@ -82,24 +88,48 @@ class PythonState:
                     self._cells.append(_Saved(variable, cell, cell.cell_contents))
                     self._add(variable, cell.cell_contents, depth + 1)
             held = [*(value.__defaults__ or ()), value.__kwdefaults__, vars(value)]
+            self._add("", value.__globals__, depth)
+        elif isinstance(value, types.ModuleType) and CONFIG_CODE in vars(value):
+            held = [vars(value)]
+        elif isinstance(value, tuple) and len(value) <= _MAX_ENTRIES:
+            held = []
+            for index, item in enumerate(value):
+                self._add(f"{name}.{index}", item, depth + 1)
+        elif isinstance(value, type):
+            held = []
+            self._add_class_values(name, value, depth)
         elif isinstance(value, functools.partial):
             held = [value.func, *value.args, value.keywords]
         elif isinstance(value, types.MethodType):
             held = [value.__self__]
-        elif self._is_users_class(type(value)):
+        elif _is_record(type(value)) or any(map(self._is_users_class, type(value).__mro__)):
             held = [getattr(value, "__dict__", None)]
+            self._add_class_values(name, value, depth)
         else:
             return
         for each in held:
             self._add(name, each, depth)
 
+    def _add_class_values(self, name: str, owner: Any, depth: int) -> None:
+        """What the user's class `owner`, or the class of that object, defines. `self.n += 1` may hide such a number."""
+        for cls in filter(self._is_users_class, (owner if isinstance(owner, type) else type(owner)).__mro__):
+            for key, value in vars(cls).items():
+                if _is_number(value):
+                    for each in (cls, owner):
+                        self._class_values.append((f"{name}.{key}", each, key, getattr(each, key, None)))
+                elif not key.startswith("__"):
+                    self._add(f"{name}.{key}", value, depth + 1)
+
     def _is_users_function(self, value: Any) -> bool:
         names = value.__globals__ if isinstance(value, types.FunctionType) else {}
         return id(names) in self._namespaces or CONFIG_CODE in names
 
-    def _is_users_class(self, cls: type) -> bool:
-        is_record = cls is types.SimpleNamespace or (dataclasses.is_dataclass(cls) and not _is_ours(cls.__module__))
-        return is_record or any(map(self._is_users_function, vars(cls).values()))
+    def _comes_from_user(self, cls: type) -> bool:
+        return (
+            any(cls.__module__ == names.get("__name__") for names in self._namespaces.values())
+            or CONFIG_CODE in getattr(sys.modules.get(cls.__module__), "__dict__", ())
+            or any(map(self._is_users_function, vars(cls).values()))
+        )
 
     def first_change(self) -> str | None:
         """In words, a generator that was drawn from or number that was changed. A new entry is only a cache."""
@@ -113,6 +143,12 @@ class PythonState:
         for name, cell, before in self._cells:
             if _number_changed(before, cell.cell_contents):
                 return f"the step changes the Python value {name!r}"
+        for name, array, before in self._arrays:
+            if array.tobytes() != before.tobytes():
+                return f"the step changes the Python value {name!r}"
+        for name, owner, key, before in self._class_values:
+            if _number_changed(before, getattr(owner, key, None)):
+                return f"the step changes the Python value {name!r}"
         return None
 
     def restore(self) -> None:
@@ -124,12 +160,18 @@ class PythonState:
                 (generator.setstate if hasattr(generator, "setstate") else generator.set_state)(before)
         for _, cell, before in self._cells:
             cell.cell_contents = before
+        for _, array, before in self._arrays:
+            array[...] = before
+        for _, owner, key, before in self._class_values:
+            if isinstance(owner, type) and _number_changed(before, getattr(owner, key, None)):
+                setattr(owner, key, before)
         for _, container, before in self._containers:
             if isinstance(container, list):
                 container[:] = before.values()
             else:
                 for key in container.keys() - before.keys():
-                    del container[key]
+                    if not isinstance(container[key], types.ModuleType):  # A second import would not put it back.
+                        del container[key]
                 for key in [key for key, old in before.items() if key not in container or container[key] is not old]:
                     container[key] = before[key]
 
@@ -140,6 +182,10 @@ def _entries(container: dict[Any, Any] | list[Any]) -> Iterator[tuple[Any, Any]]
 
 def _is_ours(module_name: Any) -> bool:
     return str(module_name).startswith("returnn_tf.")
+
+
+def _is_record(cls: type) -> bool:
+    return cls is types.SimpleNamespace or (dataclasses.is_dataclass(cls) and not _is_ours(cls.__module__))
 
 
 def _number_changed(old: Any, now: Any) -> bool:
