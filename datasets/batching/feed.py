@@ -82,7 +82,6 @@ class Feed:
                 fraction_done=self._reader.fraction_done,
             )
         self._is_used = False
-        self._fraction_done = 0.0
 
     @property
     def stats(self) -> EpochStats:
@@ -124,20 +123,19 @@ class Feed:
     def _shuffled(self, buffer: list[Pieces], first: int) -> list[tuple[int, Batch]]:
         """Those of the batches from number `first` on that are needed. They are read in the dataset's order.
 
-        `fraction_done` goes by the new place, so that it only rises.
+        `fraction_done` goes by the new place, so that shuffling does not make it fall.
         """
         places = np.random.default_rng([self._epoch, first]).permutation(len(buffer)) if len(buffer) > 1 else [0]
-        loaded, fractions = {}, []
+        loaded, fractions, buckets = {}, [], self._planner.buckets
         for pieces, number in zip(buffer, (first + int(place) for place in places), strict=True):
             if not self._bucket_reader:
                 self._reader.release(int(pieces.seqs[0]))
             if self._is_wanted(number) or self._is_summed(number):
                 loaded[number] = self._load(pieces)
-            if (fraction := self._reader.fraction_done(int(pieces.seqs[-1]))) is not None:
-                fraction = self._fraction_done = max(fraction, self._fraction_done)
-            fractions.append(fraction)
-        if self._bucket_reader and self._planner.buckets:
-            self._bucket_reader.keep_only(self._planner.buckets.still_needed())
+            last = int(pieces.seqs[-1])
+            fractions.append(buckets.take_fraction(pieces) if buckets else self._reader.fraction_done(last))
+        if self._bucket_reader and buckets:
+            self._bucket_reader.keep_only(buckets.still_needed())
         return [(n, dataclasses.replace(loaded[n], fraction_done=fractions[n - first])) for n in sorted(loaded)]
 
     def _load(self, pieces: Pieces) -> Batch:

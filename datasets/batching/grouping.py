@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -44,8 +44,9 @@ def split_by_limits(
 class BucketFilling:
     """One epoch's way through `buckets`. A bucket becomes a batch when it is full, or when the epoch ends."""
 
-    def __init__(self, buckets: Buckets, epoch: int) -> None:
-        self._buckets = buckets
+    def __init__(self, buckets: Buckets, epoch: int, fraction_done: Callable[[int], float | None]) -> None:
+        self._buckets, self._fraction_done = buckets, fraction_done
+        self._fractions_in_order: deque[float | None] = deque()
         self._bounds, self._capacities = zip(*sorted(map(tuple, buckets.buckets)), strict=True)
         self._contents: list[list[Pieces]] = [[] for _ in self._bounds]
         self._random = np.random.default_rng([epoch, (buckets.seed or 0) % 2**32])
@@ -63,10 +64,16 @@ class BucketFilling:
                 if self._random.random() < self._buckets.random_bucket_prob:
                     bucket = int(self._random.integers(bucket, len(self._bounds)))
                 self._newest_seq = int(pieces.seqs[index])
+                self._fractions_in_order.append(self._fraction_done(self._newest_seq))
                 self._contents[bucket].append(pieces[index : index + 1])
                 if len(self._contents[bucket]) == self._capacities[bucket]:
                     yield self._emptied(bucket)
         yield from (self._emptied(bucket) for bucket, content in enumerate(self._contents) if content)
+
+    def take_fraction(self, batch: Pieces) -> float | None:
+        """The share of the epoch that is done after `batch`. Call it once for each batch, in their order."""
+        in_order = [self._fractions_in_order.popleft() for _ in range(len(batch))]
+        return in_order[-1] if self._buckets.monotonic else self._fraction_done(int(batch.seqs[-1]))
 
     def still_needed(self) -> Callable[[int], bool]:
         """Tells the sequences that can be in a later batch."""

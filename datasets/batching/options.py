@@ -28,13 +28,15 @@ def round_size(size: int, *, up: bool) -> int:
 class Buckets:
     """Batches of sequences of like length. Each of `buckets` is the greatest length and the number of its sequences.
 
-    With `random_bucket_prob`, a sequence goes into any bucket that it fits, not the smallest.
+    With `random_bucket_prob`, a sequence goes into any bucket that it fits, not the smallest. A batch's progress in
+    the epoch is that of its newest sequence or, if `monotonic`, what it would be with all sequences in their order.
     """
 
     buckets: Sequence[tuple[int, int]]
     length_key: str
     random_bucket_prob: float = 0.0
     seed: int | None = None
+    monotonic: bool = False
 
     def __post_init__(self) -> None:
         pairs = self.buckets if isinstance(self.buckets, Sequence) else []
@@ -43,6 +45,11 @@ class Buckets:
         if not (pairs and are_counts and len({length for length, _ in pairs}) == len(pairs)):
             expected = "pairs of a length and a number of sequences, each length once"
             raise UserError(f"'buckets' must be {expected}, not {self.buckets!r:.100}.")
+
+    def as_limits(self) -> BatchOptions:
+        """For batches in the dataset's order that drop nothing, and have no more frames than any full bucket."""
+        frames = min(length * count for length, count in self.buckets)
+        return BatchOptions(batch_size={self.length_key: frames}, max_seqs=max(count for _, count in self.buckets))
 
 
 @dataclass(frozen=True)
@@ -93,7 +100,7 @@ class BatchOptions:
         for name in self.packed_batch_cost or ():
             if not (isinstance(self.packed_batch_size, Mapping) and name in self.packed_batch_size):
                 raise UserError(f"'packed_batch_cost' has {name!r}, for which 'packed_batch_size' has no limit.")
-        if self.max_seqs is not None and not (isinstance(self.max_seqs, numbers.Real) and self.max_seqs >= -1):
+        if self.max_seqs is not None and not (isinstance(self.max_seqs, numbers.Real) and float(self.max_seqs) >= -1):
             raise UserError(f"'max_seqs' must be a positive number, or -1 for no limit, not {self.max_seqs!r}.")
         for option, value in self.per_key_options():
             given = value.values() if isinstance(value, Mapping) else [value]

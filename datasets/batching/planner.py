@@ -43,7 +43,7 @@ class BatchPlanner:
         fraction_done: Callable[[int], float | None] = lambda seq: None,
     ) -> None:
         self.stats = EpochStats()
-        self.buckets = options.buckets and BucketFilling(options.buckets, epoch)
+        self.buckets = options.buckets and BucketFilling(options.buckets, epoch, fraction_done)
         self._epoch, self._fraction_done = epoch, fraction_done
         # What belongs to a sequence as a whole has no place in a row of joined frames.
         needs_rows = options.whole_sequences or context or options.buckets or not options.has_fixed_rectangles

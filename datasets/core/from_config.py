@@ -7,6 +7,7 @@ from typing import Any
 
 from returnn_tf.base import Config, UserError
 from returnn_tf.base.blame import user_code
+from returnn_tf.base.log import log
 from returnn_tf.datasets.core.dataset import Dataset
 from returnn_tf.datasets.core.factory import MODULES, init_dataset
 
@@ -39,7 +40,18 @@ def config_dataset(config: Config, key: str, spec: Any = None) -> Dataset:
             "context_window": config.settings.context_window,
         }
     spec = _from_text(config, key, spec) if isinstance(spec, str) else spec
-    return init_dataset(spec, name=key, defaults={option: value for option, value in defaults.items() if value})
+    dataset = init_dataset(spec, name=key, defaults={option: value for option, value in defaults.items() if value})
+    if config.settings.backend == "torch":
+        _leave_uncut(dataset)
+    return dataset
+
+
+def _leave_uncut(dataset: Dataset) -> None:
+    """RETURNN's PyTorch engine takes a dataset's sequences as they are, and chunks them by the config's keys alone."""
+    if dataset.chunking not in (None, 0, "0") or dataset.context_frames:
+        message = "with backend = 'torch', 'context_window' and the own 'chunking' of the dataset %r have no effect."
+        log.warning(message, dataset.name)
+    dataset.chunking, dataset.min_chunk_size, dataset.context_frames = None, None, {}
 
 
 def _from_text(config: Config, key: str, text: str) -> Any:

@@ -463,7 +463,8 @@ _IGNORED = """debug_add_check_numerics_on_output
     file_cache_opts forward_auto_split_batch_on_oom packed_tensors reset_dev_memory_caches sprint_interface_dataset_opts
     tensorboard_opts tf_static_shapes torch_cuda_graph torch_dataloader_opts torch_dataloader_shard_workers
     torch_log_memory_usage torch_optimizer_step torch_profile torch_watch_stall use_lovely_tensors wandb_opts
-    packed_fallback_allowed rf_packed_att_fast_paths rf_packed_warn_regap gpu_local_cpu_affinity"""
+    packed_fallback_allowed rf_packed_att_fast_paths rf_packed_warn_regap gpu_local_cpu_affinity rf_native_opt
+    stop_for_resubmission_safety_factor PYTORCH_CUDA_ALLOC_CONF"""
 IGNORED_KEYS = _IGNORED.split()
 """RETURNN's keys that only concern debugging or resources. They get a warning."""
 

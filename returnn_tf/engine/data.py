@@ -13,7 +13,7 @@ from returnn_tf.base.log import log
 from returnn_tf.base.registry import check_options, keyword_options
 from returnn_tf.datasets import BatchOptions, Dataset
 from returnn_tf.datasets.batching.checksum import EpochChecksum
-from returnn_tf.datasets.batching.options import UNLIMITED, Buckets
+from returnn_tf.datasets.batching.options import Buckets
 from returnn_tf.datasets.core.from_config import STANDARD_NAMES, config_dataset
 from returnn_tf.engine.strategy import ONE_DEVICE, Strategy
 
@@ -22,6 +22,7 @@ __all__ = ["Source", "eval_sources", "inference_source", "sample_dataset", "sort
 _SEED_STRIDE = 16127  # upstream's
 _LENGTH_LIMITS, _CHUNKING = ["max_seq_length", "min_seq_length"], ["chunking", "min_chunk_size"]
 _TORCH_PIPELINE = "returnn.torch.data.pipeline."
+_PROGRESS_KEYS = "complete_frac", "seq_idx"
 _DEV_LIMITS = {"dev": ["max_seq_length"]}
 
 
@@ -86,9 +87,8 @@ def inference_source(config: Config, key: str, batch_size: Any = None) -> Source
     dataset.use_whole_corpus()
     dataset.chunking = None
     options = _batch_options(config)
-    if options.buckets:  # What is longer than all buckets must not be left out here.
-        buckets = dataclasses.replace(options.buckets, buckets=[*options.buckets.buckets, (UNLIMITED, 1)])
-        options = dataclasses.replace(options, buckets=None if batch_size else buckets)
+    if options.buckets:  # They would drop long sequences, and put the results out of order.
+        options = options.buckets.as_limits()
     return Source(name, dataset, dataclasses.replace(options, batch_size=batch_size or options.batch_size))
 
 
@@ -155,15 +155,23 @@ def _torch_batching(settings: Settings, is_training: bool) -> dict[str, Any]:
         if not isinstance(given, Mapping):
             hint = 'Give a dict with the "class" "BucketOrderingIterDataPipe" or "BatchingIterDataPipe".'
             raise UserError(f"{given!r:.80} works on PyTorch's data pipes, which cannot run here.", hint)
-        options = {key: value for key, value in given.items() if key not in ("class", "monotonic_data_keys")}
+        options = {key: value for key, value in given.items() if key != "class"}
         if given.get("class") == "BucketOrderingIterDataPipe":
-            check_options(options, keyword_options(Buckets))
-            return {"buckets": Buckets(**options)}
+            return {"buckets": _buckets(options, settings.behavior_version or 0)}
         if given.get("class") != "BatchingIterDataPipe":
             raise unknown("class", str(given.get("class")), ["BucketOrderingIterDataPipe", "BatchingIterDataPipe"])
         for key in options.keys() - {*limits, "max_seqs"}:
             raise unknown("option", key, [*limits, "max_seqs"])
         return {"batch_size": 1, "max_seqs": None} | options
+
+
+def _buckets(options: dict[str, Any], behavior_version: int) -> Buckets:
+    keys = options.pop("monotonic_data_keys", None)
+    for key in set(keys or ()) - set(_PROGRESS_KEYS):
+        raise unknown("key in 'monotonic_data_keys'", key, _PROGRESS_KEYS)
+    options.setdefault("monotonic", behavior_version >= 35 if keys is None else "complete_frac" in keys)
+    check_options(options, keyword_options(Buckets))
+    return Buckets(**options)
 
 
 def _shuffle_buffer(settings: Settings) -> int:

@@ -11,12 +11,15 @@ from torch_cases import CASES, RECORDINGS, config_of
 import returnn_tf
 from returnn_tf.base import Config, UserError
 from returnn_tf.cli import main
+from returnn_tf.datasets.batching.feed import Feed
 from returnn_tf.engine.checkpoints.files import Checkpoint, all_checkpoints
 from returnn_tf.engine.checkpoints.torch_archive import write_archive
+from returnn_tf.engine.data import inference_source, train_source
 from returnn_tf.engine.distributed.cluster import find_cluster
 from returnn_tf.engine.distributed.options import Options
 from returnn_tf.engine.optim.learning_rate_file import History
 from returnn_tf.engine.optim.mixed_precision import compute_dtype
+from returnn_tf.tensor import Dim, Template, batch_dim
 
 FIRST_EPOCH = str(RECORDINGS / "model.001.pt")
 
@@ -195,6 +198,40 @@ def dynamic_learning_rate(*, global_train_step, epoch_continuous, **_):
     assert weights("model.001.pt")["lengths"].tolist() == order
 
 
+BUCKETS = {"class": "BucketOrderingIterDataPipe", "buckets": [(2, 2), (4, 2)], "length_key": "data"}
+
+
+def batches_of(source_of, lengths, own=(), **keys):
+    """The lengths in each batch of a dataset with its `own` options, and the share of the epoch done by then."""
+    data = [{"data": np.ones(length, "int32")} for length in lengths]
+    train = {"class": "StaticDataset", "data": data, "output_dim": {"data": (2, 1)}, **dict(own)}
+    source = source_of(Config({"backend": "torch", "train": train, "forward_data": "train", **keys}))
+    source.dataset.init_seq_order(1)
+    feed = Feed(source.dataset, {"data": Template([batch_dim, Dim(None)], "int32")}, source.options)
+    return [(batch.tensors["data"].numpy().sum(1).tolist(), batch.fraction_done) for batch in feed]
+
+
+@pytest.mark.parametrize(
+    ("version", "keys", "shares"),
+    [(34, None, [0.75, 1, 0.25]), (35, None, [0.5, 0.75, 1]), (35, (), [0.75, 1, 0.25])],
+)
+def test_progress_through_buckets(version, keys, shares):
+    batching = BUCKETS | {"monotonic_data_keys": keys}
+    found = batches_of(train_source, [3, 1, 2, 1], torch_batching=batching, behavior_version=version)
+    assert found == list(zip([[1, 2], [1], [3]], shares, strict=True))
+
+
+def test_buckets_neither_reorder_nor_drop_in_forwarding():
+    found = batches_of(lambda config: inference_source(config, "forward_data"), [3, 1, 2, 9, 1], torch_batching=BUCKETS)
+    assert [lengths for lengths, _ in found] == [[3], [1, 2], [9], [1]]
+
+
+def test_only_the_key_of_the_config_chunks():
+    own = {"chunking": 2, "context_window": 3}
+    assert batches_of(train_source, [5], own, batch_size=20) == [([5], 1)]
+    assert batches_of(train_source, [5], own, batch_size=20, chunking=3) == [([3, 2], 1)]
+
+
 @pytest.mark.parametrize("reading", ["", "time.get_dim_value() + 0 == 1 and print()"])
 def test_each_batch_of_a_forward_pass_has_its_own_random_numbers(reading):
     step = f"""
@@ -344,6 +381,7 @@ def test_averaging_converting_and_inspecting(capsys):
         ({"online_shuffle_batches": {"size": 3}}, "config key 'online_shuffle_batches'"),
         ({"torch_amp": "int8"}, "config key 'torch_amp'"),
         ({"grad_scaler": {"scale": 2}}, "unknown option 'scale'"),
+        ({"torch_distributed": {"sync_at_epoch_end": False}}, "'sync_at_epoch_end' cannot be switched off"),
         ({"torch_distributed": {"sync": [{}]}}, "'sync' is not supported"),
         ({"torch_distributed": {}, "backend": "tensorflow"}, "it needs backend = 'torch'"),
         ({"get_model": None}, "is for a model that is written in rf"),

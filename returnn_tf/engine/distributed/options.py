@@ -15,9 +15,11 @@ from returnn_tf.base.registry import check_options, keyword_options
 __all__ = ["Options"]
 
 _DATA_SPLITS = "batches", "sequences", "seeds"
+_ALWAYS_ON = "sync_complete_frac", "sync_at_epoch_end"
 _TORCH_OPTIONS = (
     *("reduce_type", "param_sync_step", "dataset_distribution", "sync", "class", "sync_optimizer_state"),
-    *("backend", "options", "timeout_sec", "sync_on_cpu", "sync_complete_frac", "sync_at_epoch_end"),  # without effect
+    *_ALWAYS_ON,
+    *("backend", "options", "timeout_sec", "sync_on_cpu"),  # without effect
 )
 
 
@@ -90,6 +92,8 @@ def _from_torch(config: Config) -> dict[str, Any] | None:
             raise UserError(f"expected None or a dict of options, got {given!r:.60}.")
         for key in filter(given.get, ("sync", "class", "sync_optimizer_state")):
             raise UserError(f"the option {key!r} is not supported.")
+        for key in (key for key in _ALWAYS_ON if given.get(key) not in (None, True)):
+            raise UserError(f"the option {key!r} cannot be switched off.")
         check_options(given, {}, also=_TORCH_OPTIONS)
         splits = {"random_seed_offset": "seeds", "shard": "sequences"}
         if (split := given.get("dataset_distribution", "random_seed_offset")) not in splits:

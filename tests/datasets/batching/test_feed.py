@@ -105,6 +105,21 @@ def test_values_without_a_time_axis_go_whole_into_each_chunk(make_dataset):
     assert values == [{"data": [[1, 2], [3, 0]], "data_lengths": [2, 1], **whole}]
 
 
+@pytest.mark.parametrize(
+    ("dtype", "values", "expected"),
+    [
+        ("bfloat16", [1.5, -2.0], [1.5, -2.0]),
+        ("bool", [1, 0], [True, False]),
+        ("string", ["ä", ""], [b"\xc3\xa4", b""]),
+    ],
+)
+def test_values_of_any_type_come_through_the_prefetching(dtype, values, expected):
+    sequences = [{"data": values, "one": values[0]}, {"data": [], "one": values[1]}]
+    templates = {"data": template(None, dtype=dtype), "one": template(dtype=dtype)}
+    _, batches = run(Stream(sequences, ("data", "one")), templates, max_seqs=1)
+    assert [(each["data"], each["one"]) for each in batches] == [([expected], expected[:1]), ([[]], expected[1:])]
+
+
 def test_several_dynamic_axes():
     dataset = Stream([{"data": np.ones((1, 2))}, {"data": np.ones((2, 1))}])
     _, values = run(dataset, {"data": template(None, None)}, whole_sequences=False)
