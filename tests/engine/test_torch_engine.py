@@ -147,6 +147,7 @@ def train_step(*, model, extern_data, **_):
         ("model.count += 1; model.weight.mark_as_loss('w', scale=model.count)", sum(range(1, 13))),
         ("calls[0] += 1; model.weight.mark_as_loss('w', scale=calls[0] + 0 * float(model.weight))", sum(range(1, 13))),
         ("model.weight.mark_as_loss('w', scale=count())", sum(range(1, 13))),
+        ("model.n = getattr(model, 'n', 0) + 1; model.weight.mark_as_loss('w', scale=model.n)", sum(range(1, 13))),
         ("tally.n += 1; model.weight.mark_as_loss('w', scale=tally.n)", sum(range(1, 13))),
         ("model.weight.mark_as_loss('w', scale=draws.rand())", np.random.RandomState(5).rand(12).sum()),
         ("model.weight.mark_as_loss('w', scale=(rf.get_run_ctx().step + 1) / 2)", sum(range(1, 13)) / 2),
@@ -155,6 +156,13 @@ def train_step(*, model, extern_data, **_):
 def test_what_a_step_does_in_python_happens_once_for_each_batch(lines, total):
     returnn_tf.train(configured("adam", f"{COUNTING}    {lines}"))
     assert weights("model.001.pt")["weight"] == pytest.approx(-total)
+
+
+@pytest.mark.parametrize("source", ["__import__('itertools').count()", "iter(range(99))", "(n for n in range(99))"])
+def test_a_step_that_takes_from_an_iterator_is_refused(source):
+    step = f"{COUNTING}    model.weight.mark_as_loss('w', scale=next(scales))\nscales = {source}"
+    with pytest.raises(UserError, match="iterator 'scales'"):
+        returnn_tf.train(configured("adam", step))
 
 
 @pytest.mark.parametrize("reading", ["", "; float(model.weight)"])

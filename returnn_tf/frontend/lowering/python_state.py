@@ -6,7 +6,9 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import itertools
 import numbers
+import operator
 import pickle
 import random
 import sys
@@ -43,6 +45,7 @@ class PythonState:
         self._generators: list[_Saved] = []
         self._cells: list[_Saved] = []
         self._arrays: list[_Saved] = []
+        self._iterators: list[_Saved] = []
         self._class_values: list[tuple[str, Any, str, Any]] = []  # a name, the class or its object, the key, the value
         self._depths: dict[int, int] = {}
         self._is_users_class = functools.cache(self._comes_from_user)
@@ -70,6 +73,8 @@ class PythonState:
         if isinstance(value, random.Random | np.random.RandomState | np.random.Generator):
             if not isinstance(value, random.SystemRandom):  # It has no state.
                 self._generators.append(_Saved(name, value, _state_of(value)))
+        elif isinstance(value, Iterator) and not self._is_users_class(type(value)):
+            self._iterators.append(_Saved(name, value, _position_of(value)))
         elif isinstance(value, np.ndarray):
             if value.size <= _MAX_ENTRIES and value.flags.writeable:
                 self._arrays.append(_Saved(name, value, value.copy()))
@@ -132,13 +137,14 @@ class PythonState:
         )
 
     def first_change(self) -> str | None:
-        """In words, a generator that was drawn from or number that was changed. A new entry is only a cache."""
+        """In words, a generator that was drawn from, or a number that was changed or is new and so may be a counter."""
         for name, generator, before in self._generators:
             if pickle.dumps(_state_of(generator)) != pickle.dumps(before):
                 return f"the step draws from Python's or NumPy's random numbers ({name})"
         for name, container, before in self._containers:
             for key, now in _entries(container):
-                if _number_changed(before.get(key), now):
+                is_new = key not in before and _is_number(now) and not isinstance(now, bool | np.bool_)
+                if is_new or _number_changed(before.get(key), now):
                     return f"the step changes the Python value {f'{name}.{key}'.lstrip('.')!r}"
         for name, cell, before in self._cells:
             if _number_changed(before, cell.cell_contents):
@@ -150,6 +156,10 @@ class PythonState:
             if _number_changed(before, getattr(owner, key, None)):
                 return f"the step changes the Python value {name!r}"
         return None
+
+    def advanced_iterator(self) -> str | None:
+        """The name of one that the step has taken from. `restore` cannot undo that."""
+        return next((name for name, iterator, before in self._iterators if _position_of(iterator) != before), None)
 
     def restore(self) -> None:
         """Undo an attempt to trace, so that the first batch finds what it would have found without that."""
@@ -194,6 +204,13 @@ def _number_changed(old: Any, now: Any) -> bool:
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real | np.bool_)
+
+
+def _position_of(iterator: Iterator[Any]) -> Any:
+    """What shows how far an iterator is: a generator's line and numbers, a count's text, or how much is left."""
+    if frame := getattr(iterator, "gi_frame", None):
+        return frame.f_lasti, repr([value for value in frame.f_locals.values() if _is_number(value)])
+    return repr(iterator) if isinstance(iterator, itertools.count) else operator.length_hint(iterator)
 
 
 def _state_of(generator: Any) -> Any:

@@ -145,9 +145,13 @@ class _StepProgram:
             if layers.failure:
                 raise layers.failure
             # PyTorch runs the step for each batch, so its authors count on counters and new draws.
-            if self._config.settings.backend == "torch" and (change := state.first_change()):
+            if self._config.settings.backend == "torch":
                 remedy = "Use rf.get_run_ctx().step, an auxiliary rf.Parameter or rf.random_uniform."
-                raise EagerOnly(f"{change}, which a graph would hold fixed.", f"{change}.\n{remedy}", self._stage)
+                if name := state.advanced_iterator():
+                    message = f"it takes from the iterator {name!r}, which a graph would hold fixed."
+                    raise UserError(message, remedy, self._stage)
+                if change := state.first_change():
+                    raise EagerOnly(f"{change}, which a graph would hold fixed.", f"{change}.\n{remedy}", self._stage)
         except EagerOnly:
             state.restore()
             raise
