@@ -13,6 +13,7 @@ nav:
       - guide/first-model.md
       - guide/recipes.md
       - guide/transcribing.md
+      - guide/streaming.md
       - guide/python.md
       - guide/config.md
       - guide/config-code.md
@@ -63,6 +64,7 @@ nav:
       - internals/rf.md
       - internals/search.md
       - internals/exports.md
+      - internals/streaming.md
       - internals/native-ops.md
       - internals/training-kernels.md
       - internals/packed-matrices.md

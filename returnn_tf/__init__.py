@@ -10,11 +10,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from returnn_tf.api import Hypothesis, Model, Transcript, Word, estimate_ngram, load, train
+    from returnn_tf.api import Hypothesis, Model, Stream, Transcript, Word, estimate_ngram, load, train
     from returnn_tf.base import UserError
 
 __version__ = "0.1.0"
-__all__ = ["Hypothesis", "Model", "Transcript", "UserError", "Word", "estimate_ngram", "load", "train"]
+__all__ = ["Hypothesis", "Model", "Stream", "Transcript", "UserError", "Word", "estimate_ngram", "load", "train"]
 
 
 def __getattr__(name: str) -> Any:

@@ -11,7 +11,16 @@ import soxr
 
 from returnn_tf.base.errors import UserError
 
-__all__ = ["BLOCK_SAMPLES", "MAX_SAMPLES", "Audio", "converted", "cut_off", "mixed_down", "resampled_blocks"]
+__all__ = [
+    "BLOCK_SAMPLES",
+    "MAX_SAMPLES",
+    "Audio",
+    "converted",
+    "cut_off",
+    "make_resampler",
+    "mixed_down",
+    "resampled_blocks",
+]
 
 MAX_SAMPLES = 2**28
 """Of one clip after conversion, over all channels: 4.6 hours at 16 kHz. A small file could otherwise fill memory."""
@@ -68,15 +77,22 @@ def resampled_blocks(blocks: Iterable[Audio], sample_rate: int | None) -> Iterat
             yield Audio(samples, sample_rate)
 
 
+def make_resampler(
+    rate: int, new_rate: int, channels: int = 1, dtype: np.dtype | str = "float32"
+) -> soxr.ResampleStream:
+    """For one clip in blocks. Its result does not depend on where those are cut."""
+    if not _LOWEST_RATE <= min(rate, new_rate) <= max(rate, new_rate) <= _HIGHEST_RATE:
+        limits = f"Rates from {_LOWEST_RATE:,} to {_HIGHEST_RATE:,} Hz can be."
+        raise UserError(f"its {rate:,} Hz cannot be resampled to {new_rate:,} Hz.", limits)
+    return soxr.ResampleStream(rate, new_rate, channels, dtype)
+
+
 def _resampled(blocks: Iterator[np.ndarray], rate: int, new_rate: int) -> Iterator[np.ndarray]:
     if rate == new_rate:
         yield from blocks
         return
-    if not _LOWEST_RATE <= min(rate, new_rate) <= max(rate, new_rate) <= _HIGHEST_RATE:
-        limits = f"Rates from {_LOWEST_RATE:,} to {_HIGHEST_RATE:,} Hz can be."
-        raise UserError(f"its {rate:,} Hz cannot be resampled to {new_rate:,} Hz.", limits)
     first = next(blocks)
-    resampler = soxr.ResampleStream(rate, new_rate, first.shape[1] if first.ndim > 1 else 1, first.dtype)
+    resampler = make_resampler(rate, new_rate, first.shape[1] if first.ndim > 1 else 1, first.dtype)
     step = min(BLOCK_SAMPLES, BLOCK_SAMPLES * rate // new_rate)
     for block in itertools.chain([first], blocks):
         if block.shape[1:] != first.shape[1:]:

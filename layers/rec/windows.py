@@ -41,7 +41,7 @@ def window(
     dim = ctx.sequence_dim(x, axis)
     if window_left == size and dim in (None, ctx.step_dim):  # Some published configs count the current frame.
         window_left = size - 1
-    left, right = _margins(size, window_left, window_right, padding)
+    left, right = margins(size, window_left, window_right, padding)
     if dim is None:
         if (left, right, stride) != (size - 1, 0, 1):
             raise UserError("in a loop, a window can only look back, by single steps.", "Set 'window_right' to 0.")
@@ -67,7 +67,8 @@ def window(
     return ops.alias_dim(y, out_dim, out_spatial_dim)
 
 
-def _margins(size: int, left: int | None, right: int | None, padding: str) -> tuple[int, int]:
+def margins(size: int, left: int | None, right: int | None, padding: str) -> tuple[int, int]:
+    """The zeros that a `window` layer adds before and after its input."""
     if padding not in ("same", "valid"):
         raise unknown("padding", padding, ["same", "valid"])
     if padding == "valid":

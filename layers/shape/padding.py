@@ -46,7 +46,7 @@ def pad(
         handle_dynamic_dims = ctx.run.behavior_version >= 21
     per_sequence = handle_dynamic_dims or ctx.run.mask_padding
     aliases = as_list(out_dims) or [None] * len(dims)
-    for dim, (left, right), alias in zip(dims, _pairs(padding, len(dims)), aliases, strict=True):
+    for dim, (left, right), alias in zip(dims, amounts_for(padding, len(dims)), aliases, strict=True):
         out_dim = left + dim + right
         if mode == "constant":
             x = _extended(x, dim, _count(left), _count(right), out_dim, value, per_sequence)
@@ -109,7 +109,8 @@ def _mirrored(x: Tensor, dim: Dim, left: int, length: Tensor, out_dim: Dim, mode
     return Tensor.of(like, y.raw_as(like.dims))
 
 
-def _pairs(padding: Amount | Sequence[Amount] | Sequence[Sequence[Amount]], count: int) -> list[list[Amount]]:
+def amounts_for(padding: Amount | Sequence[Amount] | Sequence[Sequence[Amount]], count: int) -> list[list[Amount]]:
+    """The amounts on the left and on the right, for each of `count` axes."""
     given = as_list(padding) if isinstance(padding, Sequence) else [padding, padding]
     pairs = [as_list(pair) for pair in given] if given and isinstance(given[0], Sequence) else [given] * count
     if len(pairs) != count or any(len(pair) != 2 for pair in pairs):

@@ -27,10 +27,12 @@ from returnn_tf.engine.searches import search_graph
 from returnn_tf.engine.vocabularies import as_text, fitting, input_vocabulary_of, target_of, vocabulary_of
 from returnn_tf.network import SEARCH, Mode, Network
 from returnn_tf.network.params import other_names
+from returnn_tf.streaming.stream import Stream
 from returnn_tf.tensor import RunContext
 
 if TYPE_CHECKING:
     from returnn_tf.speech.transcriber import Transcriber
+    from returnn_tf.streaming.recognizer import StreamingRecognizer
 
 __all__ = ["Hypothesis", "Model", "transcriber_of"]
 
@@ -229,6 +231,21 @@ class Model:
         with speech.corpus(path, allow_commands, needs_text=True) as by_id, transcriber_of(self) as transcriber:
             return dict(zip(by_id, speech.listed(transcriber.align(by_id.values()), return_errors), strict=True))
 
+    def stream(self, sample_rate: int | None = None) -> Stream:
+        """Begin to transcribe a recording that comes in pieces. The final text is that of the whole recording.
+
+        This takes a CTC model or a transducer that looks only a bounded way ahead. The error for any other names the
+        layer that looks ahead.
+
+        Args:
+            sample_rate: That of the pieces, in hertz. By default they are taken to have the model's.
+
+        Returns:
+            A new `Stream`, to `feed` and to `finish`.
+        """
+        with self._scope.entered():
+            return Stream(self._streaming_recognizer, sample_rate, self._scope.entered)
+
     @functools.cached_property
     def parameters(self) -> dict[str, np.ndarray]:
         """Copies of the parameters of the network that is trained, by their names in a checkpoint."""
@@ -261,7 +278,7 @@ class Model:
         Args:
             folder: A new or empty folder.
             format: "saved_model" or "onnx".
-            signatures: Some of "forward", "search" and "step". By default all that the model has.
+            signatures: Some of "forward", "search", "step" and "stream". By default all that the model has.
             native_ops: For a SavedModel: use our faster ops, and put their library into the folder.
             from_audio: Take samples, and make the features in the graph.
             weights: For ONNX: "float32", the default, or "int8".
@@ -290,6 +307,12 @@ class Model:
         from returnn_tf.speech.transcriber import Transcriber  # It needs the extra "audio".
 
         return Transcriber.of(self._runtime)
+
+    @functools.cached_property
+    def _streaming_recognizer(self) -> StreamingRecognizer:
+        from returnn_tf.streaming.recognizer import StreamingRecognizer  # It needs the extra "audio".
+
+        return StreamingRecognizer(self._runtime)
 
     def _forwarding(self, config: Config, layer: str | list[str] | None) -> tuple[Inference, _ReadRow[Any]]:
         layer = config.settings.forward_output_layer if layer is None else layer

@@ -106,7 +106,7 @@ def _export_parser() -> _Parser:
         "--signatures",
         type=lambda text: text.split(","),
         metavar="KIND,...",
-        help="some of forward, search and step (default: all that the model has)",
+        help="some of forward, search, step and stream (default: all that the model has)",
     )
     parser.add_argument("--native-ops", action="store_true", help="use our faster ops, and ship their library")
     parser.add_argument("--from-audio", action="store_true", help="take samples, and make the features in the graph")

@@ -165,6 +165,10 @@ class Network:
             raise Unavailable(f"unknown layer {name!r}.", suggest(name, self._refs))
         return self._builder.get(self._refs[name])
 
+    def context_of(self, node: Node) -> LayerContext:
+        """That in which a top-level layer was built. Use it while the run context of the build lasts."""
+        return LayerContext(self._builder, node)
+
     @property
     def owners(self) -> dict[str, Node]:
         """The layer that made each parameter."""

@@ -17,7 +17,7 @@ Outputs = dict[str, tf.Tensor]
 
 
 class Stepper(Protocol):
-    """A decoder or a language model as two pure functions.
+    """A decoder, a language model or a streaming recognizer as two pure functions.
 
     Both add their ops to the current graph, so call them in a `tf.function` or a `tf.Graph`. They keep nothing between
     calls: an exporter decides whether context and state travel as arguments or lie in variables.

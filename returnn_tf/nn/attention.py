@@ -106,6 +106,10 @@ def attention(
         dropout: In training, the dropout on the weights.
     """
     query_dim = query_dim or _find_query_dim(query, keys, values)
+    if (context := current_run().site.context_frames) is not None and query_dim and not (bias or visible or past):
+        same: dict[str, Any] = {"key_dim": key_dim, "axis": axis, "scale": scale, "causal": causal, "chunks": chunks}
+        same |= {"frequencies": frequencies, "use_mask": use_mask}
+        return _after_context(query, keys, values, query_dim, context, distances, **same)
     lengths: dict[str, Tensor] = {"past": past} if past else {}
     if use_mask and ops.padded_dims([axis]):
         lengths["key_lengths"] = current_run().sizes(axis)
@@ -134,6 +138,19 @@ def attention(
         weights = ops.dropout(weights, dropout.rate, dropout.seed, [axis] if dropout.shared else None)
     # The weights are the larger factor, and already zero in the padding.
     return dot(weights, ops.masked(values, 0, [axis]) if use_mask else values, [axis], use_mask=False)
+
+
+def _after_context(
+    query: Tensor, keys: Tensor, values: Tensor, dim: Dim, context: tf.Tensor, distances: Distances | None, **same: Any
+) -> Tensor:
+    """`attention` with zeros for the first `context` queries along `dim`, whose results nobody reads."""
+    run, new = current_run(), Dim(name="new frames")
+    past, sizes = tf.minimum(context, run.width(dim) - 1), run.sizes(dim)
+    run.bind(new, sizes.with_raw(tf.maximum(sizes.raw - past, 0)), run.width(dim) - past)
+    query = Tensor.of(query.with_renamed({dim: new}), query.raw[(*[slice(None)] * query.axis(dim), slice(past, None))])
+    distances = distances and distances._replace(zero=distances.zero - past)
+    y = attention(query, keys, values, query_dim=new, past=Tensor(past), distances=distances, **same)
+    return ops.pad(y, new, past, 0, dim)
 
 
 def _find_query_dim(query: Tensor, keys: Tensor, values: Tensor) -> Dim | None:

@@ -197,6 +197,17 @@ class TransducerSearch:
         width = _longest(found[3])
         return Hypotheses(*(x[..., :width] for x in found[:3]), found[3], scores)
 
+    def without_settled(self, state: State) -> tuple[tf.Tensor, State]:
+        """How many labels at the start no later frame can change in any sequence, and the state without those."""
+        beam, networks, num_frames = _split(state)
+        agreed = beam.lengths[:, :1]
+        if self.rules.beam_size > 1:
+            agreed = tf.where(beam.scores > IMPOSSIBLE, beam.shared[:, 0], agreed)
+        count = tf.reduce_min(agreed)
+        lengths, shared = (tf.maximum(x - count, 0) for x in (beam.lengths, beam.shared))
+        rest = _Beam(*(x[..., count:] for x in beam[:3]), *beam[3:])._replace(lengths=lengths, shared=shared)
+        return count, _joined(rest, networks, num_frames)
+
     def _label_terms(self, networks: State, frame: tf.Tensor, moves: tf.Tensor, index: tf.Tensor) -> list[tf.Tensor]:
         """What the bonus and the language models add to the score of each class that is a label."""
         rules, count = self.rules, self.rules.num_classes

@@ -57,6 +57,7 @@ class Site:
         num_steps: How many steps that loop takes, if that is known before it starts.
         is_search: Whether that loop is a search.
         beam_dim: The hypotheses of that search, where no dim says by its kind that it is a beam.
+        context_frames: In a step of a stream, how many frames at the start are only there for later ones to read.
     """
 
     is_scratch: bool = False
@@ -64,3 +65,4 @@ class Site:
     num_steps: int | tf.Tensor | None = None
     is_search: bool = False
     beam_dim: Dim | None = None
+    context_frames: tf.Tensor | None = None

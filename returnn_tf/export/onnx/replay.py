@@ -58,6 +58,15 @@ def call(folder: Folder, name: str, inputs: Arrays) -> Arrays:
     return folder["model" if name == "forward" else name](inputs)
 
 
+def streamed(folder: Folder, name: str, pieces: Sequence[Arrays], state: Arrays) -> Arrays:
+    """The outputs of the file `name` for each of the `pieces` in turn, with its number after their names."""
+    steps = {}
+    for index, piece in enumerate(pieces):
+        state = folder[name].step(state | piece)
+        steps |= {f"{key} {index}": x for key, x in state.items() if not key.startswith("state_")}
+    return steps
+
+
 def forced(folder: Folder, name: str, inputs: Arrays, labels: np.ndarray) -> Arrays:
     """Encode, and step along the `labels` [1, batch, beam, steps]."""
     _, batch, beam, steps = labels.shape

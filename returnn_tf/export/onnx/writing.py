@@ -17,13 +17,13 @@ from returnn_tf.export.exporter import Exporter, OutputFolder
 from returnn_tf.export.onnx.files import write_onnx
 from returnn_tf.export.onnx.rasr import rasr_setups
 from returnn_tf.export.onnx.replay import replay
-from returnn_tf.export.signatures.selection import Contents
+from returnn_tf.export.signatures.selection import SIGNATURES_OF_KIND, Contents
 from returnn_tf.export.signatures.trials import trials_for
 from returnn_tf.export.verification import Draft, Trial
 
 __all__ = ["OnnxExporter"]
 
-_FILES = ["model", "search", "encode", "step"]
+_FILES = ["model", "search", "encode", "step", "stream"]
 _PARTS = {"assets", "rasr", *(f"{name}{ending}" for name in _FILES for ending in (".onnx", ".onnx.data"))}
 _WEIGHTS = "float32", "int8"
 _INT8_TOLERANCE = 0.1
@@ -35,7 +35,7 @@ class OnnxExporter(Exporter):
     Args:
         model: The model, with its checkpoint.
         folder: A new or empty folder.
-        signatures: Some of "forward", "search" and "step". By default all that the model has.
+        signatures: Some of "forward", "search", "step" and "stream". By default all that the model has.
         from_audio: Whether the files take samples.
         weights: "float32" or "int8".
         rasr: Whether to add the files for RASR, if the model is of a kind that it knows.
@@ -67,7 +67,7 @@ class OnnxExporter(Exporter):
     def write(self, scratch: Path) -> Draft:
         """Files with int8 weights can only be checked roughly. So the same in float32 are written and checked too."""
         contents = Contents(self._model, self._dataset, self._kinds, "onnx", self._from_audio)
-        for kind, names in {"forward": ["forward"], "search": ["search"], "step": ["encode", "step"]}.items():
+        for kind, names in SIGNATURES_OF_KIND.items():
             with contents.working_on(kind):
                 self._write_signatures(scratch, contents, [name for name in names if name in contents.signatures])
         if "forward" not in contents.signatures and "search" in contents.signatures:
@@ -114,7 +114,7 @@ class OnnxExporter(Exporter):
 def _with_int8(trials: Sequence[Trial]) -> Iterator[Trial]:
     """The same calls of the files with int8 weights. Only floats are compared, and not those of a search."""
     for trial in trials:
-        is_search = trial.arguments.get("name") == "search"
+        is_search = trial.arguments.get("name") in ("search", "stream")
         expected = {name: x for name, x in trial.expected.items() if x.dtype.kind == "f" and not is_search}
 
         def view(arrays: Any, trial: Trial = trial, names: Collection[str] = expected) -> Any:

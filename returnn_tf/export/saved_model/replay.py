@@ -28,6 +28,16 @@ def call(model: Any, name: str, inputs: Arrays) -> Arrays:
     return {key: output.numpy() for key, output in outputs.items()}
 
 
+def streamed(model: Any, name: str, pieces: Sequence[Arrays], state: Arrays) -> Arrays:
+    """The outputs of the signature `name` for each of the `pieces` in turn, with its number after their names."""
+    steps = {}
+    for index, piece in enumerate(pieces):
+        outputs = call(model, name, piece | state)
+        state = {key: outputs.pop(key) for key in state}
+        steps |= {f"{key} {index}": x for key, x in outputs.items()}
+    return steps
+
+
 def forced(model: Any, name: str, inputs: Arrays, labels: np.ndarray) -> Arrays:
     """Encode with the signature `name`, and step along the `labels` [1, batch, beam, steps]."""
     _, batch, beam, steps = labels.shape

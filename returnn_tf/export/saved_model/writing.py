@@ -38,7 +38,7 @@ class SavedModelExporter(Exporter):
     Args:
         model: The model, with its checkpoint.
         folder: A new or empty folder.
-        signatures: Some of "forward", "search" and "step". By default all that the model has.
+        signatures: Some of "forward", "search", "step" and "stream". By default all that the model has.
         native: Whether to use our ops, and to ship their library.
         from_audio: Whether the signatures take samples.
         dataset: Gives vocabularies and audio options, and its first sequences for the check.

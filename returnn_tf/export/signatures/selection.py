@@ -17,10 +17,11 @@ from returnn_tf.engine.vocabularies import input_vocabulary_of
 from returnn_tf.export.signatures.network import NetworkSignatures, Ops
 from returnn_tf.export.signatures.signature import Signature
 from returnn_tf.export.signatures.steps import StepSignatures
+from returnn_tf.export.signatures.streams import stream_signature
 
-__all__ = ["Contents"]
+__all__ = ["SIGNATURES_OF_KIND", "Contents"]
 
-_KINDS = "forward", "search", "step"
+SIGNATURES_OF_KIND = {"forward": ["forward"], "search": ["search"], "step": ["encode", "step"], "stream": ["stream"]}
 
 
 class Contents:
@@ -29,15 +30,15 @@ class Contents:
     Args:
         model: The model, with its checkpoint.
         dataset: Gives vocabularies and audio options.
-        kinds: Some of "forward", "search" and "step". By default all that the model has.
+        kinds: Some of "forward", "search", "step" and "stream". By default all that the model has.
         ops: Which ops the signatures may hold.
         from_audio: Whether they take samples.
 
     Attributes:
-        signatures: Some of "forward", "search", "encode" and "step".
+        signatures: Some of "forward", "search", "encode", "step" and "stream".
         vocabularies: By data key.
         network: What the first two signatures are made by.
-        steps: What the other two are made by, if the export has them.
+        steps: What the next two are made by, if the export has them.
     """
 
     def __init__(
@@ -48,8 +49,8 @@ class Contents:
         ops: Ops,
         from_audio: bool,
     ) -> None:
-        for kind in sorted({*(kinds or ())} - {*_KINDS}):
-            raise unknown("kind of signature", kind, _KINDS)
+        for kind in sorted({*(kinds or ())} - {*SIGNATURES_OF_KIND}):
+            raise unknown("kind of signature", kind, SIGNATURES_OF_KIND)
         found = {key: input_vocabulary_of(key, model.extern_data, dataset) for key in model.extern_data}
         self.vocabularies = {key: vocabulary for key, vocabulary in found.items() if vocabulary}
         if dataset:
@@ -57,21 +58,27 @@ class Contents:
         self.network = NetworkSignatures(model, dataset, ops, needs_forward="forward" in (kinds or ()))
         self.steps: StepSignatures | None = None
         self.signatures: dict[str, Signature] = {}
-        wanted = kinds or (_KINDS if self.network.can_search() else ["forward"])
+        wanted = kinds or (["forward", "search", "step"] if self.network.can_search() else ["forward"])
         if not kinds and "search" in wanted:
             if self.network.is_transducer() or self.network.is_fused():
                 names_forward = model.config.settings.is_set(Settings.forward_output_layer)
                 wanted = ["forward", "search"] if names_forward else ["search"]
             elif self.network.decodes_ctc():
                 wanted = ["forward", "search"]
+            if self.network.is_transducer() or self.network.decodes_ctc():
+                wanted = [*wanted, "stream"]
         if "step" in wanted and self.network.is_fused():
             raise UserError("'step' would lack the scores that the keys for fusion add.", "Export only 'search'.")
-        self._spare = set() if kinds or "search" not in wanted else {"forward", "step"}
+        self._spare = set() if kinds or "search" not in wanted else {"forward", "step", "stream"}
         if model.config.settings.is_set(Settings.forward_output_layer):
             self._spare.discard("forward")
         self._trace(wanted)
-        if from_audio:
+        if from_audio and self.signatures:
             self._take_audio(dataset)
+        if "stream" in wanted:
+            with self.working_on("stream"):
+                stream = stream_signature(self.network.model, dataset, self.network.target(), from_audio)
+                self.signatures["stream"] = stream
 
     @contextmanager
     def working_on(self, kind: str) -> Iterator[None]:
@@ -82,8 +89,9 @@ class Contents:
         except Unavailable as error:
             if kind not in self._spare:
                 raise
-            log.warning("leaving out the %s: %s", ", for ".join(error.where), error.message)
-            for name in ("encode", "step") if kind == "step" else (kind,):
+            report = log.info if kind == "stream" else log.warning  # Most models are not meant to stream.
+            report("leaving out the %s: %s", ", for ".join(error.where), error.message)
+            for name in SIGNATURES_OF_KIND[kind]:
                 self.signatures.pop(name, None)
 
     def assets(self) -> dict[str, dict[str, bytes]]:

@@ -27,7 +27,7 @@ class Signature:
     outputs that hold labels.
 
     A signature that `starts_decoder` is checked together with `step`, which has no reference of its own. Its reference
-    is the model's `own_search`.
+    is the model's `own_search`. One that `takes_pieces` is checked on many calls, whose pieces make up the example.
     """
 
     inputs: Mapping[str, tf.TensorSpec]
@@ -39,6 +39,7 @@ class Signature:
     resources: Sequence[object] = ()  # the look-up tables of `function`
     starts_decoder: bool = False
     sample_rates: Mapping[str, int] = dataclasses.field(default_factory=dict)  # of the inputs that take audio
+    takes_pieces: bool = False
 
     def traced(self, name: str) -> Any:
         """The concrete function, whose inputs and outputs are logged."""

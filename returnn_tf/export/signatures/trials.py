@@ -7,6 +7,8 @@ import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 
+import numpy as np
+
 from returnn_tf.base.errors import located
 from returnn_tf.datasets import BatchOptions, Dataset
 from returnn_tf.datasets.batching.feed import Feed
@@ -14,6 +16,7 @@ from returnn_tf.export.signatures.padding import as_from_dataset
 from returnn_tf.export.signatures.signature import Signature, on_arrays
 from returnn_tf.export.stepping.own_search import forced_trial
 from returnn_tf.export.verification import Arrays, Trial, trials_on_batches
+from returnn_tf.streaming.stepper import IS_LAST
 from returnn_tf.tensor import Template
 
 __all__ = ["trials_for"]
@@ -39,8 +42,35 @@ def _trials(name: str, signature: Signature, batch: Arrays) -> list[Trial]:
     arguments, expected = {"name": name, "inputs": inputs}, signature.reference(inputs)
     if signature.starts_decoder:
         return [forced_trial(f"signatures {name!r} and 'step'", arguments, expected, _HINT)]
+    if signature.takes_pieces:
+        return [_stream_trial(name, signature, inputs, expected)]
     unsaved = functools.partial(on_arrays(signature.function), inputs)
     return [Trial(f"signature {name!r}", "call", arguments, expected, before_saving=unsaved)]
+
+
+def _stream_trial(name: str, signature: Signature, inputs: Arrays, expected: Arrays) -> Trial:
+    """The pieces have random sizes. Two are empty, and one has a single frame or sample."""
+    [(key, whole)] = inputs.items()
+    cuts = np.random.default_rng(len(whole)).integers(len(whole), size=8)
+    parts = np.split(whole, sorted([0, *cuts, cuts[0], cuts[1] + 1]))
+    pieces = [{key: part, IS_LAST: np.array(part is parts[-1])} for part in parts]
+    specs = {key: spec for key, spec in signature.inputs.items() if key.startswith("state_")}
+    state = {key: np.zeros([size or 0 for size in x.shape], x.dtype.as_numpy_dtype) for key, x in specs.items()}
+
+    def joined(steps: Arrays) -> Arrays:
+        outputs = {name: [steps[f"{name} {index}"] for index in range(len(pieces))] for name in expected}
+        return {name: each[-1] if name == "score" else np.concatenate(each) for name, each in outputs.items()}
+
+    def unsaved() -> Arrays:
+        steps, given = {}, state
+        for index, piece in enumerate(pieces):
+            outputs = on_arrays(signature.function)(piece | given)
+            given = {key: outputs.pop(key) for key in state}
+            steps |= {f"{key} {index}": x for key, x in outputs.items()}
+        return joined(steps)
+
+    arguments = {"name": name, "pieces": pieces, "state": state}
+    return Trial(f"signature {name!r}", "streamed", arguments, expected, joined, before_saving=unsaved)
 
 
 def _from_dataset(dataset: Dataset | None, templates: Mapping[str, Template]) -> Iterator[Arrays]:

@@ -13,6 +13,7 @@ from returnn_tf.base import UserError
 from returnn_tf.frontend import lengths
 from returnn_tf.frontend.backend import SearchProblem, TransducerProblem, building, needs_eager, preferring_numpy
 from returnn_tf.frontend.lowering import control, search, transducer
+from returnn_tf.frontend.lowering.origins import note_origin
 from returnn_tf.frontend.lowering.places import Entry, Place
 from returnn_tf.frontend.module import Module
 from returnn_tf.frontend.numpy_backend import arrays
@@ -122,6 +123,7 @@ class LayerGraph:
         with place.entered(), policy_applied(place.run):
             self._build(entry, layer)
         place.layers[entry.name] = layer
+        note_origin(layer)
         self._sources[entry] = inputs
         place.definers.update({dim: entry for dim in new_dims if place.run.is_bound(dim)})
         return entry

@@ -8,8 +8,8 @@ import tensorflow as tf
 from audio_files import RATE, encoded, signal, write_files
 
 from returnn_tf.datasets.audio import ExtractAudioFeatures
+from returnn_tf.datasets.audio.graph_features import GraphFeatures
 from returnn_tf.datasets.audio.spectra import FEATURES
-from returnn_tf.export.signatures.audio import GraphFeatures
 
 OPTIONS = [
     {"features": "mfcc", "num_feature_filters": 5, "with_delta": 2, "feature_options": {"n_mels": 20, "fmax": 3000}},
@@ -27,7 +27,7 @@ def test_each_kind_of_features_has_a_case():
 
 @pytest.mark.parametrize("options", OPTIONS, ids=lambda options: options["features"])
 def test_like_the_dataset(options, monkeypatch):
-    monkeypatch.setattr("returnn_tf.export.signatures.audio._FRAMES_AT_ONCE", 8)
+    monkeypatch.setattr("returnn_tf.datasets.audio.graph_features._FRAMES_AT_ONCE", 8)
     extractor = ExtractAudioFeatures(**options)
     features = GraphFeatures(extractor, RATE)
     lengths = [1500, features.samples_for(1), 1203]
