@@ -89,6 +89,8 @@ class StreamModel:
 
     def _try(self, graph: Graph, ctc_output: str | None = None) -> bool:
         """Make the plan in a dry run of `graph`, unless that has no transducer and no `ctc_output` is named."""
+        if not (ctc_output or graph.program or _transducer_search(graph)):
+            return False
         self.graph, graph = graph, copy.copy(graph)
         specs = feed_spec({key: graph.extern_data[key] for key in graph.data_keys})
         with collector_paused(), scratch_graph("dry_run"), run_context(self.model.config, graph, ShapeStore()):
