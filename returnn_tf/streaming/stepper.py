@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from returnn_tf.base.errors import Unavailable
 from returnn_tf.base.memory import collector_paused
+from returnn_tf.base.settings import Settings
 from returnn_tf.datasets import Vocabulary
 from returnn_tf.decoding.ctc_decoder import CtcDecoder
 from returnn_tf.engine.ctc_search import ctc_decoder, ctc_graph
@@ -59,9 +60,10 @@ class StreamModel:
     def __init__(self, model: ModelRuntime, features: CausalFeatures | None) -> None:
         self.model, self.features, self.key = model, features, model.extern_data.default_input
         origins, name = Origins(), model.config.settings.search_output_layer[0]
+        takes_all_marked = model.module is not None and not model.config.settings.is_set(Settings.search_output_layer)
         try:
             with origins.noting():
-                if not self._try(search_graph(model, [name])):
+                if not self._try(search_graph(model, [] if takes_all_marked else [name])):
                     self._try(ctc_graph(model), name := "log_probs")
         except LooksAhead as error:
             error.where = origins.where(error.node.given, model.module) or error.where

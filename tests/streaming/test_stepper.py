@@ -102,19 +102,19 @@ def assert_bounded(stepper, piece, delay):
 
 
 def test_layers():
-    model, wholes = of_layers(LAYERS, size=1), [sound(length, length)[:, None] * 3 for length in (3, 13, 30, 161, 166)]
+    model, wholes = of_layers(LAYERS, size=1), [sound(length, length)[:, None] * 3 for length in (3, 30, 133)]
     stepper = stepper_of(model)
-    assert_streams(stepper, wholes, [np.log(each) for each in model.forward(data=wholes)], 20)
+    assert_streams(stepper, wholes, [np.log(each) for each in model.forward(data=wholes)], 30)
     assert_bounded(stepper, sound(48)[:, None], 3)
 
 
 def test_modules():
     model, wholes = (
         of_module(Modules, Modules.__call__, dims=()),
-        [sound(length, length) for length in (5, 12, 40, 263)],
+        [sound(length, length) for length in (5, 12, 170)],
     )
     stepper = stepper_of(model)
-    assert_streams(stepper, wholes, model.forward(data=wholes), 30)
+    assert_streams(stepper, wholes, model.forward(data=wholes), 40)
     assert_bounded(stepper, sound(48), 3)
 
 

@@ -128,7 +128,7 @@ def text_signatures(
     return {
         f"{name}_text": with_text(signature, readers, merge_bpe)
         for name, signature in signatures.items()
-        if signature.vocabularies or readers.keys() & signature.inputs.keys()
+        if not signature.takes_pieces and (signature.vocabularies or readers.keys() & signature.inputs.keys())
     }
 
 
