@@ -48,6 +48,10 @@ class CtcModel:
             for log_probs, found in zip(scores, self.decoder.decode(scores), strict=True)
         ]
 
+    def scores(self, inputs: Sequence[np.ndarray]) -> list[float]:
+        """Those of the hypotheses of `search`."""
+        return [found.score for found in self.decoder.decode(self._log_probs(inputs))]
+
     def align(self, inputs: Sequence[np.ndarray], targets: Sequence[Sequence[int]]) -> list[TimedLabels]:
         """The times of each clip's labels."""
         return list(map(self._aligned, self._log_probs(inputs), targets))

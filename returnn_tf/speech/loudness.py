@@ -14,6 +14,8 @@ STEP = 0.01  # seconds
 _PAUSE_STEPS = 10
 _MOST_DECIBELS = 60  # What lies further below the peak is silence all the same.
 _STEADY_DECIBELS, _EMPTY_DECIBELS = 4, 2.5
+_CLICK_STEPS, _WORD_STEPS = 5, 10  # What is shorter is a click; what a word has at least.
+_PAUSE_IN_WORD_SECONDS, _REACH_SECONDS = 0.2, 0.8
 _CONTEXT_STEPS, _LONG_SILENCE_STEPS = 300, 121
 # A pause lies this share of the way from the speech around it down to the noise, within these limits in decibels.
 _PAUSE_DEPTH, _PAUSE_DECIBELS = 0.65, (8, 32)
@@ -53,7 +55,7 @@ class Loudness:
         speech = np.maximum(np.minimum(before, after), np.maximum(before, after) - _MOST_DECIBELS_BETWEEN_VOICES)
         noise = scipy.ndimage.minimum_filter1d(self._smooth, _CONTEXT_STEPS + 1)
         depth = np.clip(_PAUSE_DEPTH * (speech - noise), *_PAUSE_DECIBELS)
-        below = speech - self._levels
+        below = speech - scipy.ndimage.median_filter(self._levels, _CLICK_STEPS + 2)
         return np.clip(2 * below / depth - 1, 0, 1), below > np.maximum(depth, _WEAKEST_SOUND_DECIBELS)
 
     def long_silences(self) -> np.ndarray:
@@ -63,16 +65,23 @@ class Loudness:
         is_middle = (high - low < _STEADY_DECIBELS) & (high < self._smooth.max() - _MOST_DECIBELS_BETWEEN_VOICES)
         return scipy.ndimage.maximum_filter1d(is_middle | self.is_empty, _LONG_SILENCE_STEPS)
 
-    def around(self, spans: Sequence[tuple[float, float]], reach: float, seconds: float) -> list[tuple[float, float]]:
-        """The sound that each of the consecutive `spans` is part of, up to `reach` away, in a clip of `seconds`."""
-        gaps = ((end, start) for (_, end), (start, _) in itertools.pairwise(spans))
-        limits = [0.0, *(min(max(self.quietest(end, start), end), start) for end, start in gaps), seconds]
-        widened = []
-        for (start, end), (low, high) in zip(spans, itertools.pairwise(limits), strict=False):
-            low, high = max(low, start - reach), min(high, end + reach)
-            has_sound = self._is_sound[round(low / STEP) : round(high / STEP)].any()
-            widened.append(self.trimmed(low, high) if has_sound else (float(start), float(end)))
-        return widened
+    def around(self, spans: Sequence[tuple[float, float]], seconds: float) -> list[tuple[float, float]]:
+        """The sound that belongs to each of the consecutive `spans` of words, in a clip of `seconds`.
+
+        A model may place a word in the pause before or after it. So the words part at quiet points that leave each of
+        them some sound, and each then takes the sound that is nearest.
+        """
+        is_sound = self._is_sound | (self._levels > self._smooth.max() - _WEAKEST_SOUND_DECIBELS)
+        sounds = np.flatnonzero(scipy.ndimage.binary_opening(is_sound, np.ones(_CLICK_STEPS))) * STEP
+        limits, starts = [0.0], [*(start for start, _ in spans), seconds]
+        for (_, end), start, next_start in zip(spans, starts[1:], starts[2:], strict=False):
+            between = sounds[(sounds >= limits[-1]) & (sounds < next_start)][_WORD_STEPS:-_WORD_STEPS]
+            low, high = np.clip(between[[0, -1]], end, start) if len(between) else (end, start)
+            limits.append(min(max(self.quietest(low, high), end), start))
+        pairs = zip(spans, itertools.pairwise([*limits, seconds]), strict=False)
+        return [
+            _nearest_sound(sounds[(sounds >= low) & (sounds + STEP / 2 < high)], *span) for span, (low, high) in pairs
+        ]
 
     def trimmed(self, start: float, end: float) -> tuple[float, float]:
         """That stretch without the silence at its ends, unless it is all silence."""
@@ -95,6 +104,17 @@ class Loudness:
     def sound_after(self, time: float) -> float:
         """For how long there is sound after `time`."""
         return float(self._is_sound[round(time / STEP) :].sum()) * STEP
+
+
+def _nearest_sound(sounds: np.ndarray, start: float, end: float) -> tuple[float, float]:
+    """Where those `sounds` start and end that no pause parts from the ones in that span, or nearest to it."""
+    if not len(sounds):
+        return float(start), float(end)
+    runs = np.cumsum(np.diff(sounds, prepend=sounds[0]) > _PAUSE_IN_WORD_SECONDS)
+    first, last = (np.abs(sounds - time).argmin() for time in (start, end))
+    own = sounds[(runs >= runs[first]) & (runs <= runs[last])]
+    low, high = max(own[0], sounds[first] - _REACH_SECONDS), min(own[-1], sounds[last] + _REACH_SECONDS)
+    return float(low), float(high + STEP)
 
 
 def _decibels(power: np.ndarray) -> np.ndarray:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -13,9 +13,11 @@ from returnn_tf.base.errors import EagerOnly, Unavailable, UserError
 from returnn_tf.base.text import split_words
 from returnn_tf.engine.inference import BatchOutput, Inference
 from returnn_tf.engine.model import ModelRuntime, lowered
+from returnn_tf.engine.search_fusion import fusion_keys
 from returnn_tf.engine.searches import search_graph
 from returnn_tf.engine.vocabularies import target_of
 from returnn_tf.layers.search.choice import beam_size_of
+from returnn_tf.layers.search.transducer import find_transducer_search
 from returnn_tf.network import Graph
 from returnn_tf.speech.attention import AttentionAligner
 from returnn_tf.speech.ctc import CtcModel
@@ -24,14 +26,13 @@ from returnn_tf.speech.labels import Labels, LabelWord, TimedLabels
 from returnn_tf.speech.loudness import Loudness
 from returnn_tf.speech.runner import run_rows
 from returnn_tf.speech.transcript import Transcript, Word
-from returnn_tf.speech.transducer import TransducerAligner, emitted_labels, fetch_emissions
+from returnn_tf.speech.transducer import TransducerAligner, emission_score, emitted_labels, fetch_emissions
 
 __all__ = ["NetworkRecognizer"]
 
 # For a model whose checkpoint does not say how long the clips of its training were.
 _USUAL_SECONDS, _USUAL_MAX_SECONDS = 10.0, 20.0
 _LEAST_MAX_SECONDS, _MOST_MAX_SECONDS = 2.0, 30.0
-_REACH = 0.5  # How many seconds a word may reach beyond the frames of its labels.
 
 
 class NetworkRecognizer:
@@ -43,7 +44,8 @@ class NetworkRecognizer:
         self._name = runtime.config.settings.search_output_layer[0]
         self._graph, self._has_only_ctc = search_graph(runtime, [self._name]), False
         with contextlib.suppress(EagerOnly):
-            self._has_only_ctc = _searches_only_with_ctc(lowered(runtime.config, self._graph))
+            has_more_scores = fusion_keys(runtime.config.settings)
+            self._has_only_ctc = not has_more_scores and _searches_only_with_ctc(lowered(runtime.config, self._graph))
         self._target = self._ctc.target if self._has_only_ctc else target_of(self._graph, self._name)
         self._labels = self._ctc.labels if self._has_only_ctc else Labels(runtime, self._target)
         self.sample_rate, self.word_separator = self._features.sample_rate, self._labels.word_separator
@@ -75,6 +77,23 @@ class NetworkRecognizer:
             raise UserError(message, "Is this the text of that recording?")
         return self._transcript(clip, timed, words)
 
+    def scorer(self) -> Callable[[Sequence[np.ndarray]], Sequence[float]] | None:
+        """That of a transducer, or of CTC. An attention decoder may skip speech at no cost, and so cannot judge."""
+        if not self._has_only_ctc and not self._inference.step.is_eager and find_transducer_search(self._graph):
+            score = self._search_scores
+        elif self._has_only_ctc or self._own_ctc:
+            score = self._ctc.scores
+        else:
+            return None
+        return lambda clips: score(list(map(self._features, clips)))
+
+    @functools.cached_property
+    def _own_ctc(self) -> CtcModel | None:
+        """The CTC output for the labels of the search."""
+        with contextlib.suppress(Unavailable, EagerOnly):
+            return self._ctc if self._ctc.target == self._target else None
+        return None
+
     @functools.cached_property
     def _ctc(self) -> CtcModel:
         return CtcModel(self._runtime, self._features)
@@ -87,9 +106,8 @@ class NetworkRecognizer:
     @functools.cached_property
     def _aligner(self) -> CtcModel | TransducerAligner | AttentionAligner:
         """CTC's times are the most exact: a transducer may emit late, and attention only looks somewhere near."""
-        with contextlib.suppress(Unavailable, EagerOnly):
-            if self._ctc.target == self._target:
-                return self._ctc
+        if self._own_ctc:
+            return self._own_ctc
         with contextlib.suppress(Unavailable, EagerOnly):
             return TransducerAligner(self._runtime, self._features, self._target)
         try:
@@ -104,6 +122,8 @@ class NetworkRecognizer:
         if rows and self._name not in self._inference.label_layers:
             hint = "Set 'search_output_layer' to one that does."
             raise Unavailable("it gives no sequence of labels.", hint, f"layer {self._name!r}")
+        if self._inference.lexicons:
+            raise Unavailable("a lexicon of pronunciations is implemented only for a plain CTC search here.")
         hypotheses = [np.atleast_1d(outputs[self._name].best(row)).tolist() for outputs, row in rows]
         found = [self._own_times(*row, labels) for row, labels in zip(rows, hypotheses, strict=True)]
         if not (untimed := [index for index, timed in enumerate(found) if timed is None]):
@@ -113,6 +133,10 @@ class NetworkRecognizer:
         spoken = [self._labels.spoken(hypotheses[index]) for index in untimed]
         aligned = iter(self._aligned([inputs[index] for index in untimed], spoken))
         return [timed or next(aligned) for timed in found]
+
+    def _search_scores(self, inputs: Sequence[np.ndarray]) -> list[float]:
+        rows = run_rows(self._inference, {self._features.key: inputs}, self._features.batch_options)
+        return [emission_score(outputs, row) for outputs, row in rows]
 
     def _own_times(self, outputs: Mapping[str, BatchOutput], row: int, labels: Sequence[int]) -> TimedLabels | None:
         """A transducer's search tells them. So does one in a layer dict's loop that has a label or a blank a frame."""
@@ -137,7 +161,7 @@ class NetworkRecognizer:
 
     def _transcript(self, clip: np.ndarray, timed: TimedLabels, words: Sequence[LabelWord]) -> Transcript:
         seconds, loudness = len(clip) / self.sample_rate, Loudness(clip, self.sample_rate)
-        times = loudness.around(_word_spans(words, timed.spans * seconds, loudness, seconds), _REACH, seconds)
+        times = loudness.around(_word_spans(words, timed.spans * seconds, loudness, seconds), seconds)
         confidences = [min(timed.probabilities[start:stop], default=0.0) for _, start, stop in words]
         return Transcript(
             self._labels.text(words),
@@ -151,8 +175,7 @@ class NetworkRecognizer:
 def _searches_only_with_ctc(graph: Graph) -> bool:
     """Whether the output is that of one `ctc_search`, so that the scores of the frames and a decoder do the same."""
     searches = [node for node in graph.nodes if beam_size_of(node) or node.spec.name.endswith("_search")]
-    others = [node for node in graph.nodes if node.spec.name == "transducer"]
-    return not others and [node.spec.name for node in searches] == ["ctc_search"]
+    return not find_transducer_search(graph) and [node.spec.name for node in searches] == ["ctc_search"]
 
 
 def _word_spans(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol, runtime_checkable
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from returnn_tf.engine.model import ModelRuntime
 from returnn_tf.speech.transcript import Transcript
 
-__all__ = ["CutsRecordings", "OffersRecognizer", "Recognizer", "offered_recognizer"]
+__all__ = ["CutsRecordings", "OffersRecognizer", "Recognizer", "ScoresClips", "offered_recognizer"]
 
 
 class Recognizer(Protocol):
@@ -45,6 +45,14 @@ class CutsRecordings(Protocol):
 
     def recognize_recording(self, blocks: Iterable[np.ndarray]) -> Transcript:
         """The transcript of all `blocks` of samples."""
+
+
+@runtime_checkable
+class ScoresClips(Protocol):
+    """A recognizer that may be able to tell which of several ways to cut a recording suits it best."""
+
+    def scorer(self) -> Callable[[Sequence[np.ndarray]], Sequence[float]] | None:
+        """What gives, for each clip, the log probability of its best hypothesis, to which every frame contributes."""
 
 
 @runtime_checkable

@@ -12,12 +12,14 @@ import numpy as np
 
 from returnn_tf.base.errors import Unavailable, UserError, located
 from returnn_tf.base.text import split_words
+from returnn_tf.decoding.words import refuse_word_keys
 from returnn_tf.engine.model import ModelRuntime
+from returnn_tf.engine.search_fusion import fusion_keys
 from returnn_tf.speech.anchors import Anchors
-from returnn_tf.speech.cutting import ClipLengths, Piece, filled, pieces
+from returnn_tf.speech.cutting import ClipLengths, Piece, filled, likeliest_pieces, pieces
 from returnn_tf.speech.loudness import Loudness
 from returnn_tf.speech.networks import NetworkRecognizer
-from returnn_tf.speech.recognizer import CutsRecordings, Recognizer, offered_recognizer
+from returnn_tf.speech.recognizer import CutsRecordings, Recognizer, ScoresClips, offered_recognizer
 from returnn_tf.speech.recordings import Recording
 from returnn_tf.speech.seams import extend_over_seam, in_order, shifted
 from returnn_tf.speech.transcript import Transcript, Word
@@ -26,7 +28,10 @@ __all__ = ["Transcriber"]
 
 _SECONDS_AT_ONCE, _RECORDINGS_AT_ONCE = 180, 256
 _SHORTEST_SECONDS = 0.1  # This holds no word, and may not fill a network's windows.
+_SHORT_UTTERANCE_SECONDS = 5
 _LEAST_MAX_SECONDS, _MOST_MAX_SECONDS = 1, 600
+
+_Cut = Callable[[Iterable[np.ndarray]], Iterator[Piece]]
 
 
 @dataclasses.dataclass
@@ -73,17 +78,32 @@ class Transcriber:
     @staticmethod
     def of(runtime: ModelRuntime) -> Transcriber:
         """That of a loaded model."""
-        recognizer = offered_recognizer(runtime) or NetworkRecognizer(runtime)
-        return Transcriber(recognizer, runtime.config.settings.transcribe_max_seconds)
+        settings = runtime.config.settings
+        if recognizer := offered_recognizer(runtime):
+            refuse_word_keys(settings)
+            for key in [*fusion_keys(settings), *(["transcribe_audio"] if settings.transcribe_audio else [])]:
+                raise UserError("it is not implemented for this model.", where=f"config key {key!r}")
+        return Transcriber(recognizer or NetworkRecognizer(runtime), settings.transcribe_max_seconds)
 
     def transcribe(self, recordings: Iterable[Recording]) -> Iterator[Transcript | UserError]:
         """Short recordings and the pieces of long ones share batches."""
+        return self._transcribe(recordings, self._best_pieces)
+
+    def align(self, recordings: Iterable[Recording]) -> Iterator[Transcript | UserError]:
+        """The times of the words of each recording's `text`."""
+        for recording in recordings:
+            job = _Job(recording)
+            with job.failure_kept():
+                job.words = self._aligned(recording)
+            yield job.result(self._recognizer.word_separator)
+
+    def _transcribe(self, recordings: Iterable[Recording], cut: _Cut) -> Iterator[Transcript | UserError]:
         jobs: collections.deque[_Job] = collections.deque()
         waiting: list[tuple[_Job, Piece | np.ndarray]] = []
         seconds = 0.0
         for recording in recordings:
             jobs.append(job := _Job(recording))
-            for clip in self._clips(job):
+            for clip in self._clips(job, cut):
                 waiting.append((job, clip))
                 seconds += len(_samples(clip)) / self._rate
                 if seconds >= _SECONDS_AT_ONCE:
@@ -97,21 +117,13 @@ class Transcriber:
         self._recognize(waiting)
         yield from (job.result(self._recognizer.word_separator) for job in jobs)
 
-    def align(self, recordings: Iterable[Recording]) -> Iterator[Transcript | UserError]:
-        """The times of the words of each recording's `text`."""
-        for recording in recordings:
-            job = _Job(recording)
-            with job.failure_kept():
-                job.words = self._aligned(recording)
-            yield job.result(self._recognizer.word_separator)
-
     def _start(self, recording: Recording) -> tuple[np.ndarray, Iterator[np.ndarray] | None]:
         """All samples of a recording that is short enough for one clip. Otherwise the first, and all blocks."""
         blocks, size = recording.blocks(self._rate), int(self._lengths.longest * self._rate)
         first = filled(np.zeros(0, np.float32), blocks, size + 1)
         return first, itertools.chain([first], blocks) if len(first) > size else None
 
-    def _clips(self, job: _Job) -> Iterator[Piece | np.ndarray]:
+    def _clips(self, job: _Job, cut: _Cut) -> Iterator[Piece | np.ndarray]:
         """The recording's samples if it is one clip, or else its pieces."""
         with job.failure_kept():
             first, blocks = self._start(job.recording)
@@ -120,10 +132,16 @@ class Transcriber:
             elif self._leaves_cutting and isinstance(self._recognizer, CutsRecordings):
                 job.whole = self._recognizer.recognize_recording(blocks)
             else:
-                for piece in pieces(blocks, self._rate, self._lengths):
+                for piece in cut(blocks):
                     if job.error:
                         return
                     yield from [piece] if self._may_hold_words(piece.samples) else []
+
+    def _best_pieces(self, blocks: Iterable[np.ndarray]) -> Iterator[Piece]:
+        recognizer, is_picky = self._recognizer, self._lengths.usual <= _SHORT_UTTERANCE_SECONDS
+        if is_picky and isinstance(recognizer, ScoresClips) and (score := recognizer.scorer()):
+            return likeliest_pieces(blocks, self._rate, self._lengths, score)
+        return pieces(blocks, self._rate, self._lengths)
 
     def _may_hold_words(self, samples: np.ndarray) -> bool:
         """A model that has never heard mere silence or even noise invents words for it."""
@@ -160,7 +178,7 @@ class Transcriber:
         if blocks is None:
             return self._recognizer.align(first, " ".join(words)).words
         # The first pass tells which words belong to which piece.
-        (heard,) = self.transcribe([recording])
+        (heard,) = self._transcribe([recording], lambda blocks: pieces(blocks, self._rate, self._lengths))
         if isinstance(heard, UserError):
             raise heard
         if not heard.words:

@@ -19,7 +19,7 @@ from returnn_tf.speech.labels import TimedLabels
 from returnn_tf.speech.runner import run_rows
 from returnn_tf.tensor import RunContext, batch_dim, ops
 
-__all__ = ["TransducerAligner", "emitted_labels", "fetch_emissions"]
+__all__ = ["TransducerAligner", "emission_score", "emitted_labels", "fetch_emissions"]
 
 _LABELS, _FRAMES, _LOG_PROBS, _NUM_FRAMES = (f"transducer {each}" for each in ("labels", "frames", "log_probs", "size"))
 
@@ -48,6 +48,11 @@ def emitted_labels(outputs: Mapping[str, BatchOutput], row: int, labels: Sequenc
             frames, log_probs = (outputs[key].unpadded(row, rank) for key in (_FRAMES, _LOG_PROBS))
             return _timed(labels, frames, log_probs, outputs[_NUM_FRAMES].values[row])
     return None
+
+
+def emission_score(outputs: Mapping[str, BatchOutput], row: int) -> float:
+    """That of the best hypothesis of a transducer's search in that row."""
+    return float(outputs[_LABELS].scores[row].max())
 
 
 class TransducerAligner:

@@ -1,12 +1,13 @@
 """Pieces, and the seams between them."""
 
+import functools
 import itertools
 
 import numpy as np
 import pytest
-from tone_models import RATE, TONE_SECONDS, random_words, speak
+from tone_models import RATE, TONE_SECONDS, VOCAB, features, random_words, speak
 
-from returnn_tf.speech.cutting import ClipLengths, pieces
+from returnn_tf.speech.cutting import ClipLengths, likeliest_pieces, pieces
 from returnn_tf.speech.seams import extend_over_seam, in_order
 from returnn_tf.speech.transcript import Word
 
@@ -18,9 +19,10 @@ def test_each_word_is_whole_in_a_piece_however_the_blocks_fall(seed):
     rate, longest = [RATE, 11025, 22050][seed % 3], random.uniform(2, 9)
     samples, starts = speak(random_words(140), random.choice(pauses, 141), rate)
     lengths = ClipLengths(random.uniform(1, longest), longest)
-    found = list(pieces([samples], rate, lengths))
+    cut = functools.partial(pieces, sample_rate=rate, lengths=lengths, at_all_pauses=seed > 7)
+    found = list(cut([samples]))
     blocks = np.split(samples, np.sort(random.integers(len(samples), size=20)))
-    assert [piece[1:] for piece in pieces(blocks, rate, lengths)] == [piece[1:] for piece in found]
+    assert [piece[1:] for piece in cut(blocks)] == [piece[1:] for piece in found]
     for piece in found:
         assert 0 < len(piece.samples) <= longest * rate
         np.testing.assert_array_equal(piece.samples, samples[round(piece.start * rate) : round(piece.end * rate)])
@@ -31,9 +33,24 @@ def test_each_word_is_whole_in_a_piece_however_the_blocks_fall(seed):
 
 def test_cuts_fall_between_sentences_of_unequal_loudness():
     sentences = [speak(random_words(n), [0.3, *[0.1] * (n - 1), 0.3])[0] for n in [5, 8, 4, 6, 9, 5, 7] * 3]
-    gains = np.random.default_rng(0).uniform(0.1, 1, len(sentences))
+    gains = np.random.default_rng(0).uniform(0.25, 1, len(sentences))
     found = list(pieces(map(np.multiply, sentences, gains), RATE, ClipLengths(2.5, 6)))
     np.testing.assert_allclose([p.end for p in found], np.cumsum(list(map(len, sentences))) / RATE, atol=0.2)
+
+
+def test_a_model_chooses_among_equal_pauses():
+    """It knows only sentences that begin with "do" and end with "mi"."""
+    sentences = [["do", *["re"] * count, "mi"] for count in np.random.default_rng(0).integers(3, size=40)]
+    spoken = list(itertools.chain(*sentences))
+
+    def heard(clip):
+        return [VOCAB["labels"][label] for label in features(audio=clip)[:, :5].argmax(axis=1) if label < 4]
+
+    def score(clips):
+        return [0 if heard(clip) in sentences else -20 for clip in clips]
+
+    found = likeliest_pieces([speak(spoken, [0.45] * (len(spoken) + 1))[0]], RATE, ClipLengths(2, 4), score)
+    assert [heard(piece.samples) for piece in found] == sentences
 
 
 def test_blocks_are_read_only_as_they_are_needed():

@@ -37,6 +37,7 @@ def test_words_times_and_confidences(kind):
     model, spoken = returnn_tf.load(make()), [speak(*clip) for clip in CLIPS]
     transcripts = model.transcribe([samples for samples, _ in spoken])
     assert [each.text for each in transcripts] == ["mi do do re", "re"]
+    assert model.transcribe(np.tile(spoken[0][0], 3)).text == " ".join(["mi do do re"] * 3)
     aligned = model.align(spoken[0][0], "Mi, do DO re!")
     assert aligned.text == "Mi, do DO re!"
     for transcript, (_, starts) in zip([*transcripts, aligned], [*spoken, spoken[0]], strict=True):
