@@ -70,7 +70,7 @@ def _log10(field: str) -> float:
 
 def rewrite_for_kenlm(path: PathLike, copy: Path) -> None:
     """Write the same model in the one dialect that KenLM reads: with tabs, its own marks, and at least two orders."""
-    counts, marks = collections.Counter[int](), set()
+    counts, marks = collections.Counter[int](), set[str]()
     for words, _, _ in read_arpa(path):
         counts[len(words)] += 1
         marks.update(word for word in words if word[0] in "<!")

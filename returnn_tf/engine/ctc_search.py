@@ -271,7 +271,8 @@ class _DecodingStep:
 
     def _decoded(self, x: rf.Tensor, ctc: CtcOutput) -> dict[str, rf.Tensor]:
         time, classes = _time_and_classes(x)
-        options = self._searches.options(ctc, self._name) | {"input_type": "auto", "axis": time, "class_dim": classes}
+        options = self._searches.options(ctc, self._name)
+        options.update(input_type="auto", axis=time, class_dim=classes)
         words = WordOptions(**{name: options.pop(name, None) for name in vars(NO_WORDS)})
         found = search_classes(x, words, vocab=options.pop("vocab", None) or classes.vocab, **options)
         return {self._name: found.labels, "scores": found.scores}
