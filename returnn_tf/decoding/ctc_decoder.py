@@ -68,6 +68,10 @@ class CtcDecoder:
         """The best hypothesis for each array of log probabilities [frames, classes]."""
         return [self.start().feed(log_probs).best() for log_probs in sequences]
 
+    def has_pronunciation(self, word: str) -> bool:
+        """Whether `pronounce` takes it."""
+        return self._words is not None and self._words.has_pronunciation(word)
+
     def pronounce(self, words: Sequence[str]) -> CtcResult | None:
         """The likeliest pronunciation of each word, with the score 0. None if the labels spell words themselves."""
         if not self._words or not self._words.dim:

@@ -39,6 +39,9 @@ class Words(NamedTuple):
     tables: WordTables
     dim: Dim | None
 
+    def has_pronunciation(self, word: str) -> bool:
+        return self.dim is not None and _in_any_case(word, self.dim.vocab.ids) is not None
+
     def pronunciation(self, word: str) -> list[int]:
         """The labels of the likeliest one, and of equally likely ones the first."""
         assert self.dim

@@ -15,7 +15,7 @@ from returnn_tf.engine.model import ModelRuntime
 from returnn_tf.engine.vocabularies import target_of
 from returnn_tf.speech.dtw import label_spans
 from returnn_tf.speech.features import Features
-from returnn_tf.speech.labels import Labels, TimedLabels
+from returnn_tf.speech.labels import Labels, LabelWord, TimedLabels, variants
 from returnn_tf.speech.runner import run_rows
 
 __all__ = ["CtcModel", "force_align"]
@@ -55,6 +55,17 @@ class CtcModel:
     def align(self, inputs: Sequence[np.ndarray], targets: Sequence[Sequence[int]]) -> list[TimedLabels]:
         """The times of each clip's labels."""
         return list(map(self._aligned, self._log_probs(inputs), targets))
+
+    def pronounce(self, words: Sequence[str]) -> tuple[list[int], list[LabelWord]] | None:
+        """As `Labels.spell`, by the lexicon. None unless that has pronunciations."""
+        entries = [next(filter(self.decoder.has_pronunciation, variants(word)), None) for word in words]
+        if (found := self.decoder.pronounce(list(filter(None, entries)))) is None:
+            return None
+        spans, places, stop = iter(found.words or ()), [], 0
+        for word, entry in zip(words, entries, strict=True):
+            start, stop = next(spans)[1:] if entry else (stop, stop)
+            places.append((word, start, stop))
+        return found.labels, places
 
     def collapsed(self, labels: Sequence[int]) -> Sequence[int]:
         """If `labels` have blanks, and so are the classes of frames: the labels of that path."""

@@ -18,7 +18,7 @@ from returnn_tf.engine.model import ModelRuntime
 from returnn_tf.engine.vocabularies import BLANK, vocabulary_of
 from returnn_tf.speech.features import dataset_encoders
 
-__all__ = ["LabelWord", "Labels", "TimedLabels"]
+__all__ = ["LabelWord", "Labels", "TimedLabels", "variants"]
 
 LabelWord = tuple[str, int, int]
 """A word, and the start and the stop of its labels in a sequence."""
@@ -101,12 +101,8 @@ class Labels:
         return [*self._before, *labels, *self._after], len(self._before)
 
     def _labels_of(self, word: str) -> list[int]:
-        """A text has capitals, punctuation and accents that the labels may lack."""
-        composed = unicodedata.normalize("NFC", word.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'"))
-        bare = composed.strip("".join(each for each in composed if unicodedata.category(each)[0] in "PS"))
-        plain = "".join(filter(str.isalnum, unicodedata.normalize("NFKD", bare)))
-        for variant in word, composed, bare, bare.lower(), bare.upper(), plain, plain.lower():
-            if variant and (spelt := self._spelling.of(variant)) and (labels := self._encoded(spelt)):
+        for variant in variants(word):
+            if (spelt := self._spelling.of(variant)) and (labels := self._encoded(spelt)):
                 return labels
         return []
 
@@ -136,6 +132,14 @@ class Labels:
             labels.append(max(fitting, key=lambda label: len(of_labels[label])))
             rest = rest[len(of_labels[labels[-1]]) :]
         return labels
+
+
+def variants(word: str) -> list[str]:
+    """`word`, and then ever plainer forms of it: a text has capitals, punctuation and accents that a model may lack."""
+    composed = unicodedata.normalize("NFC", word.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'"))
+    bare = composed.strip("".join(each for each in composed if unicodedata.category(each)[0] in "PS"))
+    plain = "".join(filter(str.isalnum, unicodedata.normalize("NFKD", bare)))
+    return list(filter(None, dict.fromkeys([word, composed, bare, bare.lower(), bare.upper(), plain, plain.lower()])))
 
 
 def _vocabulary(runtime: ModelRuntime, key: str) -> Vocabulary:

@@ -66,10 +66,8 @@ class NetworkRecognizer:
 
     def align(self, clip: np.ndarray, text: str) -> Transcript:
         """The times of the words of `text`. One that the labels cannot spell gets the gap between its neighbours."""
-        pronounced = self._ctc.decoder.pronounce(split_words(text)) if self._has_only_ctc else None
-        labels, words = (
-            (pronounced.labels, pronounced.words or []) if pronounced else self._labels.spell(split_words(text))
-        )
+        known = split_words(text)
+        labels, words = (self._has_only_ctc and self._ctc.pronounce(known)) or self._labels.spell(known)
         (timed,) = self._aligned([self._features(clip)], [labels])
         if not timed.fits:
             seconds = len(clip) / self.sample_rate
@@ -148,7 +146,7 @@ class NetworkRecognizer:
         steps = np.flatnonzero(np.array(labels) != blank)
         probability = np.exp(min(np.max(output.scores[row]), 0) / max(len(steps), 1))
         spans = np.stack([steps, steps + 1], axis=1) / len(labels)
-        return TimedLabels([labels[step] for step in steps], spans, np.full(len(steps), probability))
+        return TimedLabels([labels[step] for step in steps.tolist()], spans, np.full(len(steps), probability))
 
     def _aligned(self, inputs: Sequence[np.ndarray], sequences: Sequence[Sequence[int]]) -> list[TimedLabels]:
         """The model has learnt its targets with the labels that begin and end them, so those are aligned too."""

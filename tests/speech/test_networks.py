@@ -76,6 +76,18 @@ def test_a_long_text_is_aligned_though_it_has_faults(model, pauses):
     assert [word.confidence > 0 for word in aligned.words] == is_known.tolist()
 
 
+def test_a_lexicon_of_pronunciations_gives_the_words(tmp_path):
+    (tmp_path / "lexicon").write_text("up do re mi\ndown mi re do\n")
+    model = returnn_tf.load(tones.dict_ctc(search_lexicon=str(tmp_path / "lexicon")))
+    samples, _ = speak(["mi", "re", "do", "re", "do", "re", "mi"], [0.3, 0, 0, 0.3, 0.3, 0, 0, 0.3])
+    assert (
+        model.transcribe(np.delete(samples, slice(round(1.1 * tones.RATE), round(1.6 * tones.RATE)))).text == "down up"
+    )
+    words = model.align(samples, "Down, unheard-of UP!").words
+    np.testing.assert_allclose([(w.start, w.end) for w in words], [(0.3, 1.02), (1.32, 1.56), (1.86, 2.58)], atol=0.03)
+    assert [word.confidence > 0 for word in words] == [True, False, True]
+
+
 def test_arrays_of_any_rate_type_and_layout(model):
     samples, starts = speak(*CLIPS[0], rate=22050)
     stereo = np.stack([0 * samples, 1.9 * samples])
