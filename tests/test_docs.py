@@ -97,6 +97,13 @@ def test_language_model_for_rasr(tmp_path, monkeypatch):
     assert "state-lengths" in (tmp_path / "lm/graph.meta.config").read_text()
 
 
+@pytest.mark.parametrize(("page", "index"), [("transducers", 0), ("transducers", 1), ("fusion", 0)])
+def test_configs_for_transducers_and_fusion_build(page, index, tmp_path, monkeypatch):
+    files = {"my.config": blocks(f"docs/guide/{page}.md")[index], "words.txt": "</s>\n<unk>\na\nb\n"}
+    monkeypatch.chdir(write_files(tmp_path, files))
+    assert main(["summary", "my.config"]) == 0
+
+
 def test_own_layer_and_loss(monkeypatch):
     for registry in (LAYERS, LOSSES):
         monkeypatch.setattr(registry, "_entries", dict(registry._entries))

@@ -39,13 +39,14 @@ def search_of(ctx: LayerContext) -> TransducerSearch:
     """The search of such a node, for a caller that passes the frames itself."""
     sources, options = arguments_of(ctx)
     if ctx.node.spec.function is transducer:
-        return _search_with_unit(ctx, sources[0], transducer.__kwdefaults__ | options)
+        return _search_with_unit(ctx, sources[0], {**(transducer.__kwdefaults__ or {}), **options})
     return ctx.node.spec.function.__wrapped__(ctx, *sources, **options)  # type: ignore[attr-defined]
 
 
 def provide_result(ctx: LayerContext, search: TransducerSearch, found: Hypotheses) -> Tensor:
     """The output of such a node for what its `search` has `found`. This provides its parts too."""
-    dims, options = search.networks.dims, ctx.node.options
+    networks, options = _networks_of(search), ctx.node.options
+    dims = networks.dims
     spatial_dim = options.get("out_spatial_dim") or ctx.new_dim("hypothesis")
     ctx.run.bind(spatial_dim, Tensor(found.lengths, dims))
     ctx.provide("scores", scores := Tensor(found.scores, dims))
@@ -53,14 +54,19 @@ def provide_result(ctx: LayerContext, search: TransducerSearch, found: Hypothese
         ctx.builder.beams[dims[1]] = Beam(scores)
     ctx.provide("frames", Tensor(found.frames, [*dims, spatial_dim], time_dim=spatial_dim))
     ctx.provide("log_probs", Tensor(found.log_probs, [*dims, spatial_dim], time_dim=spatial_dim))
-    return Tensor(found.labels, [*dims, spatial_dim], sparse_dim=search.networks.label_dim, time_dim=spatial_dim)
+    return Tensor(found.labels, [*dims, spatial_dim], sparse_dim=networks.label_dim, time_dim=spatial_dim)
 
 
 def frames_of(ctx: LayerContext, search: TransducerSearch) -> tuple[Any, Any]:
     """The input of such a node as `advance` takes it: [batch, time, features], and the lengths."""
     [x], options = arguments_of(ctx)
-    time, (rows, features) = ops.find_dim(x, options.get("axis", "T")), search.networks.frame_dims
+    time, (rows, features) = ops.find_dim(x, options.get("axis", "T")), _networks_of(search).frame_dims
     return x.raw_as([rows, time, features]), ops.expand_to(ctx.run.sizes(time), [rows]).raw
+
+
+def _networks_of(search: TransducerSearch) -> RegionNetworks | UnitNetworks:
+    assert isinstance(search.networks, RegionNetworks | UnitNetworks)
+    return search.networks
 
 
 def _over_all_frames(make: Callable[..., TransducerSearch]) -> Callable[..., Tensor]:
@@ -117,8 +123,8 @@ def transducer(
     than the target has, unless `blank_index` makes it one of its labels. `lm` is the network of a language model,
     which reads "data" through `lm_input`. The other options are as for `rf.transducer_search` and `rf.ShallowFusion`.
 
-    The part of the loss is "best_path", as of `rnnt_loss`. Those of a search are "scores" and, for each label, its
-    "frames" and "log_probs".
+    The loss has the parts of `rnnt_loss`. Those of a search are "scores" and, for each label, its "frames" and
+    "log_probs".
     """
     for node in ctx.node.body:
         if node.role in (Role.INDEX, Role.FRAME):
@@ -133,11 +139,12 @@ def transducer(
     labels = ops.masked(targets, 0, [label_time]).cast(tf.int32).raw_as([batch_dim, label_time])
     labels, step_dim = tf.pad(labels, [[0, 0], [1, 0]], constant_values=blank), steps_along(ctx, places)
     source = Tensor(labels, [batch_dim, step_dim], sparse_dim=class_dim)
-    export(ctx, run_unit(ctx, source, step_dim, known_length(ctx, step_dim), time_dim=places), step_dim, places)
+    builder = run_unit(ctx, source, step_dim, known_length(ctx, step_dim), time_dim=places)
+    export(ctx, builder, step_dim, places)
     time = ops.find_dim(sources[0], axis)
     return rnnt_loss(
         ctx,
-        logits=ops.ensure_dims(logits_of_joint(ctx.builder.get(ctx.node.roots["output"]), class_dim), time),
+        logits=ops.ensure_dims(logits_of_joint(builder.get(ctx.node.roots["output"]), class_dim), time),
         targets=targets,
         input_spatial_dim=time,
         targets_spatial_dim=label_time,

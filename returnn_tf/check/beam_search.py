@@ -29,7 +29,7 @@ _FIX = "Its step must not mix hypotheses, as by reducing over the beam, and must
 def check_beam_search(model: ModelRuntime, sample: Sample) -> Outcome:
     """In the first steps of a search, each hypothesis must get the scores that it gets alone."""
     if not _has_beam_search(model):
-        return Outcome(Status.SKIPPED, "there is no search")
+        return Outcome(Status.SKIPPED, "there is no search with a decoder's steps")
     try:
         return _compared(model.stateless(), sample)
     except Unavailable as error:

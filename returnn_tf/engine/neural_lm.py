@@ -24,6 +24,7 @@ from returnn_tf.engine.networks import Networks
 from returnn_tf.engine.stages import config_layers
 from returnn_tf.engine.vocabularies import vocabulary_of
 from returnn_tf.frontend.lowering.backend import variable_name
+from returnn_tf.frontend.modules.fusion import ShallowFusion
 from returnn_tf.network import Mode
 from returnn_tf.network.graph import Node
 from returnn_tf.nn.shallow_fusion import check_lm_labels
@@ -80,8 +81,8 @@ class NeuralLm:
             if (runtime.module is None) != (model.module is None):
                 kinds = ["a layer dict", "an rf model"][:: 1 if runtime.module is None else -1]
                 raise UserError(f"it is {kinds[0]}, which cannot be fused with {kinds[1]}.", "Write both the same way.")
-            key = _input_key(runtime)
-            self.num_labels: int = runtime.extern_data[key].sparse_dim.size
+            key, dim = _input_of(runtime)
+            self.num_labels = dim.size or 0
             self._labels, (bos, eos) = runtime.labels.known(key, runtime.extern_data), _special_labels(runtime, key)
             self.bos_label = bos if entry.bos_label is None else entry.bos_label
             self.eos_label = eos if entry.eos_label is None else entry.eos_label
@@ -91,7 +92,7 @@ class NeuralLm:
             if model.module is None:
                 self.layers = self._as_layers(runtime, key, model.config.settings.behavior_version or 0)
             else:
-                self.fusion = self._attached(runtime, model.module)
+                self.fusion = self._attached(runtime, model.module, dim)
         log.info("the neural LM begins with the label %s, and ends with %s.", self.bos_label, self.eos_label)
 
     def check_labels(self, model: ModelRuntime, target: str) -> None:
@@ -121,8 +122,8 @@ class NeuralLm:
             """Without losses and targets, and with "data" for the input."""
             if isinstance(value, str):
                 return re.sub(rf"^((?:base:)*)data:{re.escape(key)}$", r"\1data", value)
-            if isinstance(value, list):
-                return list(map(for_search, value))
+            if type(value) in (list, tuple):
+                return type(value)(map(for_search, value))
             if not isinstance(value, Mapping):
                 return value
             is_layer = isinstance(value.get("class"), str)
@@ -139,7 +140,7 @@ class NeuralLm:
         output = {"class": "subnetwork", "from": "labels", "subnetwork": layers}
         return {"labels": labels, "output": output | {"load_on_init": runtime.checkpoint.name}}
 
-    def _attached(self, runtime: ModelRuntime, module: rf.Module) -> rf.ShallowFusion:
+    def _attached(self, runtime: ModelRuntime, module: rf.Module, vocab_dim: rf.Dim) -> ShallowFusion:
         lm: Any = runtime.module
         if not {"spatial_dim", "state"} <= inspect.signature(lm.__call__).parameters.keys():
             hint = "Like rf.TransformerDecoder, it needs a call with 'spatial_dim' and 'state'."
@@ -151,9 +152,8 @@ class NeuralLm:
                 parameter.initial = runtime.store.values_of(name)
             parameter.non_critical_for_restore = True  # The checkpoint of `module` lacks it.
         module.search_neural_lm = lm  # type: ignore[attr-defined]
-        vocab_dim = getattr(lm, "vocab_dim", None) or runtime.extern_data[_input_key(runtime)].sparse_dim
-        stepped = _UnderOwnConfig(lm, vocab_dim, self._own_config)
-        return rf.ShallowFusion(stepped, scale=self.scale, bos_label=self.bos_label, eos_label=self.eos_label)
+        stepped = _UnderOwnConfig(lm, getattr(lm, "vocab_dim", None) or vocab_dim, self._own_config)
+        return ShallowFusion(stepped, scale=self.scale, bos_label=self.bos_label, eos_label=self.eos_label)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -183,18 +183,18 @@ def _load_config(like: Config, entry: _Entry) -> Config:
     return type(like).from_files([entry.config], None, values)
 
 
-def _input_key(runtime: ModelRuntime) -> str:
-    """The data key with the labels that it reads."""
+def _input_of(runtime: ModelRuntime) -> tuple[str, rf.Dim]:
+    """The data key with the labels that it reads, and their dim."""
     extern_data = runtime.extern_data
     if runtime.module is not None:
         keys = sorted((key for key in extern_data if extern_data[key].sparse_dim), key=lambda key: key != "data")[:1]
     else:
         graph = runtime.resolve(Mode(losses=False), ["output"])
         keys = [] if any(node.spec.name == "choice" for node in graph.nodes) else graph.data_keys
-    if len(keys) != 1 or not extern_data[keys[0]].sparse_dim:
+    if len(keys) != 1 or not (dim := extern_data[keys[0]].sparse_dim):
         hint = "A layer dict reads them as LmDataset's 'delayed' gives them, and has no 'choice'."
         raise UserError("a language model must read one data key, with the labels so far.", hint)
-    return keys[0]
+    return keys[0], dim
 
 
 def _special_labels(runtime: ModelRuntime, key: str) -> tuple[int | None, int | None]:

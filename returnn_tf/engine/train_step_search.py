@@ -13,10 +13,12 @@ from returnn_tf.frontend.backend import current
 from returnn_tf.frontend.lowering.places import Entry
 from returnn_tf.frontend.lowering.steps import RULES
 from returnn_tf.frontend.modules.ctc import search_classes
-from returnn_tf.frontend.modules.transducer import calls_noted
+from returnn_tf.frontend.modules.search import SearchResult
+from returnn_tf.frontend.modules.transducer import Transducer, calls_noted
+from returnn_tf.frontend.modules.transducer_search import TransducerResult
 from returnn_tf.frontend.run_context import RunCtx, running
 from returnn_tf.network import SEARCH, Graph, resolve
-from returnn_tf.tensor import batch_dim
+from returnn_tf.tensor import Dim, batch_dim
 
 __all__ = ["ctc_graph_with_lm", "trains_transducer", "transducer_graph"]
 
@@ -24,16 +26,16 @@ __all__ = ["ctc_graph_with_lm", "trains_transducer", "transducer_graph"]
 def trains_transducer(model: ModelRuntime) -> bool:
     """Whether the model has an `rf.Transducer` and a `train_step`, but does not say how to search."""
     settings, modules = model.config.settings, model.module.modules() if model.module is not None else ()
-    has_transducer = any(isinstance(each, rf.Transducer) for each in modules)
+    has_transducer = any(isinstance(each, Transducer) for each in modules)
     return has_transducer and bool(settings.train_step) and not settings.forward_step
 
 
 def transducer_graph(model: ModelRuntime) -> Graph:
     """The search of the last `rf.Transducer` that `train_step` calls, on the frames of that call."""
     refuse_word_keys(model.config.settings)
-    extern_data, used = model.extern_data, []
+    extern_data, used = model.extern_data, list[Dim]()
 
-    def search() -> rf.TransducerResult:
+    def search() -> TransducerResult:
         if not calls:
             hint = "Call its 'loss' there, or its 'search' in a 'forward_step'."
             raise UserError("it does not call the model's rf.Transducer.", hint, "train_step")
@@ -54,7 +56,7 @@ def ctc_graph_with_lm(model: ModelRuntime, plain: Graph) -> Graph:
     node = plain.refs["output"].node
     options = {name: node.options[name] for name in ("blank_index", "label_loop", "labels_skip_blank", "input_type")}
 
-    def search() -> rf.SearchResult:
+    def search() -> SearchResult:
         layers: Any = current()
         logits = layers.tensor(Entry(node.given["from"], layers.top))  # Each trace names its layers alike.
         time, classes = sorted(logits.remaining_dims(batch_dim), key=lambda dim: dim.size is not None)

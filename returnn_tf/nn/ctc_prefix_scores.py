@@ -128,7 +128,6 @@ def _after_runs(ready: tf.Tensor, emissions: tf.Tensor) -> tf.Tensor:
 
     Its closed form takes differences of sums over all frames, which float32 would round too coarsely.
     """
-    ready, emissions = (tf.cast(tf.transpose(x, [2, 0, 1]), tf.float64) for x in (ready, emissions))
-    sums = tf.cumsum(emissions)
-    result = sums + tf.math.cumulative_logsumexp(ready - (sums - emissions))
-    return tf.transpose(tf.cast(result, tf.float32), [1, 2, 0])
+    ready, emissions = tf.cast(ready, tf.float64), tf.cast(emissions, tf.float64)
+    sums = tf.cumsum(emissions, 2)
+    return tf.cast(sums + tf.math.cumulative_logsumexp(ready - (sums - emissions), 2), tf.float32)

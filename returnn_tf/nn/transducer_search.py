@@ -195,7 +195,8 @@ class TransducerSearch:
             scores, order = tf.math.top_k(tf.where(is_filler, IMPOSSIBLE, scores), self.rules.beam_size)
             found = [tf.gather(x, order, batch_dims=1) for x in found]
         width = _longest(found[3])
-        return Hypotheses(*(x[..., :width] for x in found[:3]), found[3], scores)
+        labels, frames, log_probs = (x[..., :width] for x in found[:3])
+        return Hypotheses(labels, frames, log_probs, found[3], scores)
 
     def without_settled(self, state: State) -> tuple[tf.Tensor, State]:
         """How many labels at the start no later frame can change in any sequence, and the state without those."""

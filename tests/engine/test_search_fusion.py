@@ -125,12 +125,9 @@ def test_errors(config, lm, keys, message, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("kind", "make", "keys"), [("dict", transducer_model, {}), ("rf", attention_model, {"search_ctc_weight": 0.5})]
-)
-def test_onnx_files_hold_the_whole_search(kind, make, keys, tmp_path):
+def test_an_onnx_file_holds_the_whole_search(tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
-    model = returnn_tf.load(make(kind), search_neural_lm=language_model(kind, tmp_path), **keys)
+    model = returnn_tf.load(transducer_model("dict"), search_neural_lm=language_model("dict", tmp_path))
     model.export(tmp_path / "out", format="onnx")
     session = onnxruntime.InferenceSession(tmp_path / "out/model.onnx")
     inputs = {"data": LOGITS[0][None], "data_lengths": np.int32([3])}

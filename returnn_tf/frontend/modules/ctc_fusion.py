@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import returnn_tf.frontend as rf
 from returnn_tf.base.errors import UserError
 from returnn_tf.frontend.modules.fusion import CtcPrefixScorer, ShallowFusion, check_fit
@@ -25,10 +27,10 @@ def search_with_neural_lm(
 ) -> SearchResult:
     """The result's labels have the `sparse_dim` `label_dim`. They end before the language model's end label."""
     check_fit(lm, getattr(lm, "vocab_dim", None), label_dim, blank_index % class_dim.dimension)
-    if lm.eos_label is None:
-        raise UserError("for CTC, the language model needs an 'eos_label'.")
+    if lm.bos_label is None or lm.eos_label is None:
+        raise UserError("for CTC, the language model needs a 'bos_label' and an 'eos_label'.")
     log_probs.feature_dim = class_dim
-    options = {"blank_index": blank_index, "label_loop": label_loop, "input_type": "log_prob"}
+    options: dict[str, Any] = {"blank_index": blank_index, "label_loop": label_loop, "input_type": "log_prob"}
     found = beam_search(
         None,
         initial_state=None,

@@ -100,7 +100,7 @@ class CtcPrefixScorer:
         >>> ctc = rf.CtcPrefixScorer(heard, in_spatial_dim=time, weight=1.0, input_type="prob")
         >>> rules = {"beam_size": 1, "bos_label": 0, "eos_label": 0, "max_seq_len": 3, "vocab_dim": vocab}
         >>> found = rf.beam_search(None, initial_state=None, batch_dims=[], ctc=ctc, **rules)
-        >>> found.labels.raw_tensor.tolist(), round(float(np.exp(found.scores.item())), 2)
+        >>> found.labels.raw_tensor.tolist(), round(float(np.exp(found.scores.raw_tensor[0])), 2)
         ([[1]], 0.92)
     """
 

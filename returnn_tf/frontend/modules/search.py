@@ -13,7 +13,7 @@ from returnn_tf.base.errors import UserError
 from returnn_tf.frontend.backend import SearchProblem, current
 from returnn_tf.frontend.functions.shapes import laid_out
 from returnn_tf.frontend.modules import attention_state
-from returnn_tf.frontend.modules.fusion import CtcPrefixScorer, ShallowFusion, with_further_scores
+from returnn_tf.frontend.modules.fusion import CtcPrefixScorer, ShallowFusion, Step, with_further_scores
 from returnn_tf.frontend.modules.parts import as_dim, static_size
 from returnn_tf.frontend.search_keys import given_or_key
 
@@ -102,10 +102,19 @@ def beam_search(
         return rf.cast(log_probs, "float32"), state
 
     lm, bonus = given_or_key(lm, "search_neural_lm", ()), given_or_key(label_bonus, "search_label_bonus", 0.0)
-    lms, checked_step = list(lm) if isinstance(lm, list | tuple) else [lm], own_step
+    lms = list(lm) if isinstance(lm, list | tuple) else [lm]
+    checked_step: Step = own_step
     if ctc is not None or lms or bonus or step is None:
-        further = {"vocab_dim": vocab_dim, "eos_label": eos_label, "ctc": ctc, "lms": lms, "label_bonus": bonus}
-        checked_step, initial_state = with_further_scores(step and own_step, initial_state, dims=dims, **further)
+        checked_step, initial_state = with_further_scores(
+            own_step if step else None,
+            initial_state,
+            dims=dims,
+            vocab_dim=vocab_dim,
+            eos_label=eos_label,
+            ctc=ctc,
+            lms=lms,
+            label_bonus=bonus,
+        )
 
     first_label = rf.set_sparse_dim(laid_out(rf.zeros(dims, dtype="int32") + bos_label, dims), vocab_dim)
     limit = rf.convert_to_tensor(max_seq_len)

@@ -66,7 +66,7 @@ class LstmPredictionNetwork(rf.Module):
         self.out_dim, self.dropout = as_dim(out_dim, "out_dim"), dropout
         self.embedding = Embedding(class_dim, as_dim(embed_dim or self.out_dim, "embed_dim"))
         inputs = [self.embedding.out_dim, *[self.out_dim] * (num_layers - 1)]
-        self.layers = ModuleList([LSTM(in_dim, self.out_dim) for in_dim in inputs])
+        self.layers: ModuleList[LSTM] = ModuleList([LSTM(in_dim, self.out_dim) for in_dim in inputs])
 
     def default_initial_state(self, *, batch_dims: Sequence[rf.Dim]) -> rf.State:
         """The state before the first label, for sequences over `batch_dims`."""
@@ -107,7 +107,9 @@ class ContextPredictionNetwork(rf.Module):
         if not isinstance(context_size, int) or context_size < 1:
             raise UserError(f"'context_size' is a positive whole number, not {context_size!r}.")
         self.out_dim, self.dropout = as_dim(out_dim, "out_dim"), dropout
-        self.embeddings = ModuleList([Embedding(class_dim, self.out_dim) for _ in range(context_size)])
+        self.embeddings: ModuleList[Embedding] = ModuleList(
+            [Embedding(class_dim, self.out_dim) for _ in range(context_size)]
+        )
 
     def default_initial_state(self, *, batch_dims: Sequence[rf.Dim]) -> list[rf.Tensor]:
         """The earlier labels, the latest first, for sequences over `batch_dims`. -1 stands for none."""

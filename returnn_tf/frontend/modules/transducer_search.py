@@ -140,7 +140,7 @@ def transducer_search(
         return laid_out(x, [*dims, *(dim for dim in x.dims if dim not in dims)]) if isinstance(x, rf.Tensor) else x
 
     blanks = rf.constant(rules.blank, dims=[rows], dtype="int32", sparse_dim=class_dim)
-    starts = rf.constant(lm.bos_label, dims=[rows], dtype="int32") if lm else blanks
+    starts = rf.constant(lm.bos_label or 0, dims=[rows], dtype="int32") if lm else blanks
     first = after(blanks, starts, initial_state, lm.initial_state([rows]) if lm else None)
     if not isinstance(first.prediction, rf.Tensor):
         raise UserError(f"'prediction' must give a tensor and the state, but gave {first.prediction!r:.80} first.")

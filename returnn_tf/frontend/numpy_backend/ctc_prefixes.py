@@ -33,8 +33,8 @@ def ctc_prefix_scores(
     with tf.init_scope():
         log_probs = ctc.log_probs_of(grouped(x, rows, [axis], [class_dim]), input_type)
         scorer = CtcPrefixScorer(log_probs, grouped(sizes(axis), rows), num_labels=label_dim.dimension, **options)
-        along_time = (grouped(each, rows, hypotheses, [axis]) for each in state[:2])
-        old = Prefixes(*along_time, grouped(state[2], rows, hypotheses))
+        total, in_blank = (grouped(each, rows, hypotheses, [axis]) for each in state[:2])
+        old = Prefixes(total, in_blank, grouped(state[2], rows, hypotheses))
         scores, new = scorer.step(old, grouped(labels, rows, hypotheses))
     layouts = [*dims, label_dim], [*dims, axis], [*dims, axis], dims
     return [ungrouped(each.numpy(), layout) for each, layout in zip([scores, *new], layouts, strict=True)]

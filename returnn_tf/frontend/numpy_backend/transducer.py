@@ -25,8 +25,8 @@ def transducer_search(problem: TransducerProblem) -> tuple[Tensor, Tensor, Tenso
         search = TransducerSearch(_Networks(problem), problem.rules, len(lengths))
         found = search.result(search.advance(search.initial_state(), tf.constant(frames), tf.constant(lengths)))
     spatial_dim = Dim(made(found.lengths, problem.dims), name="hypothesis")
-    labels, frames, log_probs = (made(x, [*problem.dims, spatial_dim]) for x in found[:3])
-    return labels, made(found.scores, problem.dims), frames, log_probs, spatial_dim
+    labels, places, log_probs = (made(x, [*problem.dims, spatial_dim]) for x in found[:3])
+    return labels, made(found.scores, problem.dims), places, log_probs, spatial_dim
 
 
 class _Networks:

@@ -55,6 +55,8 @@ GROUPS = {
         lambda x, n: tf.reduce_logsumexp(x, [0, 2]) + tf.reduce_sum(tf.reduce_mean(x, [])),
         lambda x, n: tf.math.log(tf.math.expm1(x**2 * 1e-9) * tf.math.log1p(x**8)),
         lambda x, n: tf.cumsum(x, 1, exclusive=True, reverse=True),
+        lambda x, n: tf.cast(tf.math.cumulative_logsumexp(tf.cast(300 * x, tf.float64), 1), tf.float32),
+        lambda x, n: tf.exp(tf.math.cumulative_logsumexp(x, -2, exclusive=True, reverse=True)),
         lambda x, n: tf.argsort(ids(x), 1) + tf.argmin(ids(x), 1, tf.int32)[:, None],
         lambda x, n: tf.searchsorted(tf.sort(ids(x)[:, 0]), ids(x)[:, 1], "right"),
         lambda x, n: tf.abs(tf.signal.stft(x[..., 0], 4, 2, 6)[:, ::-1]),

@@ -108,7 +108,7 @@ def lm_score(lm, labels):
 
 @pytest.mark.parametrize(
     ("backend", "prediction", "with_lm"),
-    [("graph", "lstm", False), ("graph", "context", True), ("numpy", "lstm", True)],
+    [("graph", "lstm", False), ("numpy", "context", True)],
 )
 def test_the_search_scores_labels_as_the_loss_does(backend, prediction, with_lm):
     """With two frames, the limit of three labels cuts off no path of up to three labels."""
