@@ -206,8 +206,8 @@ class TransducerSearch:
             agreed = tf.where(beam.scores > IMPOSSIBLE, beam.shared[:, 0], agreed)
         count = tf.reduce_min(agreed)
         lengths, shared = (tf.maximum(x - count, 0) for x in (beam.lengths, beam.shared))
-        rest = _Beam(*(x[..., count:] for x in beam[:3]), *beam[3:])._replace(lengths=lengths, shared=shared)
-        return count, _joined(rest, networks, num_frames)
+        rest = {name: x[..., count:] for name, x in zip(_Beam._fields[:3], beam, strict=False)}
+        return count, _joined(beam._replace(lengths=lengths, shared=shared, **rest), networks, num_frames)
 
     def _label_terms(self, networks: State, frame: tf.Tensor, moves: tf.Tensor, index: tf.Tensor) -> list[tf.Tensor]:
         """What the bonus and the language models add to the score of each class that is a label."""

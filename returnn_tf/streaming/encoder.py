@@ -203,6 +203,7 @@ class EncoderStep:
 
     def _new_frames(self, raw: tf.Tensor, axis: int, stretch: _Stretch) -> tf.Tensor:
         """Of a layer's result on a `stretch` with context."""
+        assert stretch.context is not None
         return _cut(_padded(raw, axis, 1), axis, stretch.context, tf.maximum(stretch.out_size, stretch.context + 1))
 
     def _data(self, like: Template, piece: tf.Tensor, features: CausalFeatures | None) -> Tensor:

@@ -8,6 +8,8 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from returnn_tf.base.errors import Unavailable
 from returnn_tf.network import LayerContext, Network
 from returnn_tf.network.graph import Graph, Node, Ref, Role
@@ -241,6 +243,12 @@ class StreamPlan:
         node, time = ctx.node, time_of(y)
         if sum(dim.is_dynamic for dim in y.dims) > 1:
             raise _pairs_of_frames()
+        repeats = node.spec.name == "expand_dims" or (
+            node.spec.name == "constant" and not np.ndim(node.options.get("value"))
+        )
+        if time and not (repeats or any(map(self._time, reads))):
+            hint = "To look up each frame's row in a table, gather at the positions of the frames."
+            raise Unavailable("it fits values to the length of the whole recording", hint)
         self._note_renamed_time(node, y)
         length = self.length_of(time)
         if length and is_mask(node, [reads[ref].linear for ref in node.sources], length):

@@ -27,7 +27,8 @@ class StreamingRecognizer:
         runtime.config.settings.check_supported("search")
         features = Features(runtime)
         self.sample_rate = features.sample_rate
-        self.model = StreamModel(runtime, features.extractor and CausalFeatures(features.extractor, self.sample_rate))
+        causal = CausalFeatures(features.extractor, self.sample_rate) if features.extractor else None
+        self.model = StreamModel(runtime, causal)
         self.labels = Labels(runtime, self.model.target)
         self.decoder = None if self.model.transducer else self.model.ctc_decoder(self.labels.vocabulary)
         self.stepper = StreamStepper(self.model)

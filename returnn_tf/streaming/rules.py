@@ -201,8 +201,8 @@ def _convolution(layer: _Layer) -> Rule:
 
 
 def _windows(layer: _Layer) -> Rule:
-    rows = layer.options["windows"]
-    return next((_sliding(Slide(dim, *rest), out_dim) for dim, out_dim, *rest in rows if dim is layer.time), None)
+    rows = [row for row in layer.options["windows"] if row[0] is layer.time]
+    return next((_sliding(Slide(dim, *rest), out_dim) for dim, out_dim, *rest in rows), None)
 
 
 def _window(layer: _Layer) -> Rule:
@@ -409,12 +409,12 @@ _RULES: dict[str, Callable[[_Layer], Rule]] = {
     **dict.fromkeys(["merge_dims", "combine_dims", "split", "concat", "join", "stack", "tile"], _framewise()),
     **dict.fromkeys(["constant", "compare", "switch", "fill_unused", "signal_masking", "elemwise_prod"], _framewise()),
     **dict.fromkeys([*_LINEAR, "softmax", "weighted_linear", "weighted_lstm_step", "dot", "gating"], _framewise()),
-    **dict.fromkeys(["layer_norm", "weighted_layer_norm", "reduce", "math_norm", "top_k", "rfft"], _framewise()),
+    **dict.fromkeys(["layer_norm", "weighted_layer_norm", "reduce", "math_norm"], _framewise()),
     **dict.fromkeys(["reduce_out", "tile_features", "mel_filterbank", "dct"], _framewise("F")),
     **dict.fromkeys(["alternating_real_to_complex", "complex_to_alternating_real"], _framewise("F")),
     "complex_linear_projection": _framewise("F"),
     "norm": _framewise("axis", "axes"),
-    "softmax_over_spatial": _framewise("axis"),
+    **dict.fromkeys(["softmax_over_spatial", "top_k", "rfft"], _framewise("axis")),
     "seq_len_mask": _plain("seq_len_source", "start", "window_start"),
     "activation": _activation,
     "combine": _combine,

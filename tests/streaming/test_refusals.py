@@ -11,6 +11,7 @@ from returnn_tf.network.spec import LAYERS, LayerSpec
 from returnn_tf.streaming.features import CausalFeatures
 
 CONV = {"class": "conv", "filter_size": [3], "n_out": 4}
+ROWS = rf.Dim(100, name="rows")
 
 
 @pytest.mark.parametrize(
@@ -62,7 +63,9 @@ def positions():
         (lambda m, x: x / rf.cast(TIME.get_size_tensor(), "float32"), "needs the length"),
         (lambda m, x: rf.where(positions() + 1 < TIME.get_dim_value_tensor(), x, 0.0), "needs the length"),
         (lambda m, x: x * rf.cumsum(rf.ones([TIME]), spatial_dim=TIME), "needs the length"),
-        (lambda m, x: rf.reverse_sequence(x, axis=TIME), ""),
+        (lambda m, x: rf.reverse_sequence(x, axis=TIME), "no windows of a fixed size"),
+        (lambda m, x: rf.top_k(x, axis=TIME, k_dim=TIME)[0], "whole recording"),
+        (lambda m, x: x + rf.slice(rf.range_over_dim(ROWS, dtype="float32"), axis=ROWS, size=TIME)[0], "fits values"),
         (lambda m, x: rf.gather(x, indices=positions() * 2, axis=TIME, clip_to_valid=True), "moves frames"),
     ],
 )

@@ -62,7 +62,7 @@ def _stream_trial(name: str, signature: Signature, inputs: Arrays, expected: Arr
         return {name: each[-1] if name == "score" else np.concatenate(each) for name, each in outputs.items()}
 
     def unsaved() -> Arrays:
-        steps, given = {}, state
+        steps, given = Arrays(), state
         for index, piece in enumerate(pieces):
             outputs = on_arrays(signature.function)(piece | given)
             given = {key: outputs.pop(key) for key in state}
