@@ -96,6 +96,8 @@ def test_the_demo_trains_searches_and_scores(tmp_path, corpus, capsys):
 
 @pytest.mark.parametrize("name", ["an4-conformer", "an4-streaming"])
 def test_the_rf_demos_train_search_and_score(tmp_path, corpus, capsys, name):
+    text = resources.files("returnn_tf.recipes").joinpath(f"{name}.config").read_text()
+    write_files(tmp_path / "run", {f"{name}.config": re.sub(r"num_layers=\d", "num_layers=1", text)})  # traces faster
     brief = ["++num_epochs", "1", "++dev", "None", *([] if find_spec("kenlm") else ["++search_lm", ""])]
     assert main(["demo", name, "--dir", str(tmp_path / "run"), "--corpus", str(corpus), *brief]) == 0
     scores = re.findall(r"(\w+): word error rate .* errors in (\d+) words", capsys.readouterr().out)
