@@ -24,9 +24,10 @@ class Anchors:
         (text, bounds), (heard_text, heard_bounds) = _letters(known), _letters([word.text for word in heard])
         # For each known letter, the place of the heard one that it stands for.
         places, is_equal = np.zeros(len(text)), np.zeros(len(text), bool)
-        for tag, start, stop, heard_start, heard_stop in Levenshtein.opcodes(text, heard_text):
-            places[start:stop] = np.linspace(heard_start, heard_stop, stop - start, endpoint=False)
-            is_equal[start:stop] = tag == "equal"
+        for edit in Levenshtein.opcodes(text, heard_text):
+            start, stop = edit.src_start, edit.src_end
+            places[start:stop] = np.linspace(edit.dest_start, edit.dest_end, stop - start, endpoint=False)
+            is_equal[start:stop] = edit.tag == "equal"
         centres, heard_centres = ((each[:-1] + each[1:]) // 2 for each in (bounds, heard_bounds))
         self.times = np.interp(places[centres], heard_centres, list(map(middle, heard)))
         # A word is confirmed if it was heard with the spaces on both its sides, and nothing in between.

@@ -95,9 +95,8 @@ def pieces(
             if cut > settled:
                 used = min(start, used)
                 break
-            first, last = done * step + start * step, done * step + min(end * step, len(window))
-            times = np.array([first, last, min((done + cut) * step, last)]) / sample_rate
-            yield Piece(window[start * step : end * step].copy(), *times.tolist(), cost)
+            low, middle, high = ((done * step + min(at * step, len(window))) / sample_rate for at in (start, cut, end))
+            yield Piece(window[start * step : end * step].copy(), low, high, middle, cost)
             overlap = end - cut
         if is_last:
             return
