@@ -244,7 +244,9 @@ class Model:
             A new `Stream`, to `feed` and to `finish`.
         """
         with self._scope.entered():
-            return Stream(self._streaming_recognizer, sample_rate, self._scope.entered)
+            recognizer = self._streaming_recognizer
+            scope = self._scope.running if recognizer.stepper.is_pure() else self._scope.entered
+            return Stream(recognizer, sample_rate, scope)
 
     @functools.cached_property
     def parameters(self) -> dict[str, np.ndarray]:

@@ -31,3 +31,9 @@ class ConfigScope:
         with self._lock, config.temporarily(**self._keys), config.as_global(), config_mistakes(), on_device(config):
             yield config
             self._keys = dict(config.typed_dict)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """For a call of a traced function that runs none of the config's code. It costs far less than `entered`."""
+        with self._lock, self._config.temporarily(**self._keys), on_device(self._config):
+            yield

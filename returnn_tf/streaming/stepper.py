@@ -136,6 +136,7 @@ class StreamStepper(Stepper):
 
     Attributes:
         input_spec: What `step` takes besides the state.
+        is_pure: Tells whether a step changes nothing, and does not call Python.
     """
 
     def __init__(self, stream: StreamModel, target: Target | None = None, decoder: CtcDecoder | None = None) -> None:
@@ -150,6 +151,7 @@ class StreamStepper(Stepper):
         }
         self.input_spec = {stream.key: stream.piece_spec, IS_LAST: tf.TensorSpec([], tf.bool)}
         self._step = self._compiled(target or inference_target(model.config, stream.graph))
+        self.is_pure = self._step.is_pure
         self._steps_done = functools.partial(tf.constant, model.steps_done, tf.int64)
 
     @property

@@ -20,11 +20,11 @@ Count = Any
 
 
 def _max(a: Count, b: Count) -> Count:
-    return tf.maximum(a, b) if tf.is_tensor(a) else np.maximum(a, b) if np.ndim(a) else max(a, b)
+    return max(a, b) if isinstance(a, int) else np.maximum(a, b) if isinstance(a, np.ndarray) else tf.maximum(a, b)
 
 
 def _min(a: Count, b: Count) -> Count:
-    return tf.minimum(a, b) if tf.is_tensor(a) else min(a, b)
+    return min(a, b) if isinstance(a, int) else tf.minimum(a, b)
 
 
 def _scaled(count: Count, factor: int, add: int, divisor: int) -> Count:
