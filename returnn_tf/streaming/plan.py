@@ -244,7 +244,7 @@ class StreamPlan:
         if sum(dim.is_dynamic for dim in y.dims) > 1:
             raise _pairs_of_frames()
         repeats = node.spec.name == "expand_dims" or (
-            node.spec.name == "constant" and not np.ndim(node.options.get("value"))
+            node.spec.name == "constant" and not np.ndim(node.options.get("value", 0))
         )
         if time and not (repeats or any(map(self._time, reads))):
             hint = "To look up each frame's row in a table, gather at the positions of the frames."

@@ -53,7 +53,7 @@ def op_across_frames(result: Tensor, inputs: Iterable[Tensor]) -> str | None:
 
 def _time_axis(x: Tensor) -> int | None:
     time: Dim | None = next((dim for dim in x.own_dims if dim.is_dynamic), None)
-    return time and x.axis(time) - len(x.dims)
+    return x.axis(time) - len(x.dims) if time else None
 
 
 def _axis_after(op: tf.Operation, inputs: list[int | None]) -> int | None:
