@@ -8,6 +8,8 @@ from stream_models import AUDIO, RATE, ChunkedTransducer, of_layers, of_module, 
 from returnn_tf import UserError
 from returnn_tf.datasets.audio import ExtractAudioFeatures
 
+CONVOLUTION = {"encoder": {"class": "conv", "from": "data", "filter_size": [3], "padding": "same", "n_out": 4}}
+
 
 def whole_text(model, samples):
     [[best, *_]] = model.search(data=[ExtractAudioFeatures(**AUDIO).get_audio_features(samples, RATE)])
@@ -26,8 +28,7 @@ def assert_hears(model, samples, rng):
 
 @pytest.fixture(scope="module")
 def ctc():
-    network = {"encoder": {"class": "conv", "from": "data", "filter_size": [3], "padding": "same", "n_out": 4}}
-    return of_layers(network, transcribe_audio=AUDIO, beam_size=3)
+    return of_layers(CONVOLUTION, transcribe_audio=AUDIO, beam_size=3)
 
 
 def test_a_transducer_in_rf():
@@ -45,6 +46,16 @@ def test_ctc(ctc):
     long = sound(9000)  # It takes several steps.
     assert ctc.stream().feed(long).finish().text == whole_text(ctc, long)
     assert ctc.stream().finish().text == ""
+
+
+def test_ctc_with_a_lexicon():
+    words = ["a", "ab", "ba", "c", "cb", "bc"]
+    model = of_layers(CONVOLUTION, transcribe_audio=AUDIO, beam_size=5, search_lexicon=words, search_word_score=3)
+    stream, clip = model.stream(), sound(2000)
+    for piece in pieces_of(clip, np.random.default_rng(0), 300):
+        stream.feed(piece)
+    [[best, *_]] = model.search(data=[ExtractAudioFeatures(**AUDIO).get_audio_features(clip, RATE)])
+    assert stream.finish().text == best.text and {"ab", "ba"} <= set(best.text.split()) <= set(words)
 
 
 def test_streams_do_not_disturb_each_other(ctc):
