@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -153,10 +153,10 @@ def _is_index(value: Any, count: int) -> bool:
 
 
 def _converted(whisper: Whisper, weights: Weights) -> _Conversions:
-    def same(parameter: rf.Parameter, name: str) -> tuple[rf.Parameter, Read]:
+    def same(parameter: Any, name: str) -> tuple[rf.Parameter, Read]:
         return parameter, weights.take(name, *parameter.batch_shape)
 
-    encoder, decoder = whisper.encoder, whisper.decoder
+    encoder, decoder = whisper.encoder, cast(Any, whisper.decoder)
     for name, conv in [("conv1", encoder.conv1), ("conv2", encoder.conv2)]:
         yield same(conv.filter, f"encoder.{name}.weight")
         yield same(conv.bias, f"encoder.{name}.bias")

@@ -119,7 +119,7 @@ class Whisper(rf.Module):
         no_speech = rf.gather(rf.softmax(logits, axis=self.vocab_dim), indices=special.no_speech, axis=self.vocab_dim)
         if not special.languages:
             return rf.constant(DETECT, dims=[rf.batch_dim], dtype="int32"), no_speech
-        languages = rf.convert_to_tensor(np.int32([*special.languages.values()]))
+        languages = rf.convert_to_tensor(np.array([*special.languages.values()], np.int32))
         best = rf.reduce_argmax(rf.gather(logits, indices=languages, axis=self.vocab_dim), axis=languages.dims[0])
         return rf.gather(languages, indices=best, axis=languages.dims[0]), no_speech
 
@@ -213,5 +213,5 @@ class Whisper(rf.Module):
 def _constant(tokens: Sequence[int]) -> rf.Tensor:
     """The same for each sequence: [batch, tokens]."""
     token_dim = rf.Dim(len(tokens), name="start")
-    row = rf.convert_to_tensor(np.int32(tokens), dims=[token_dim])
+    row = rf.convert_to_tensor(np.array(tokens, np.int32), dims=[token_dim])
     return rf.expand_dim(row, rf.batch_dim).copy_transpose([rf.batch_dim, token_dim])

@@ -132,7 +132,7 @@ def _settled_count(words: Sequence[HeardWord], latest: float, earliest: float) -
 
 def _without_loop(words: Sequence[HeardWord]) -> list[HeardWord]:
     """The words before the model's loop, and one round of it. A loop is where three words come for the third time."""
-    places = collections.defaultdict(list)
+    places: dict[tuple[str, ...], list[int]] = collections.defaultdict(list)
     for index in range(len(words) - 2):
         own = places[tuple(each.word.text for each in words[index : index + 3])]
         own.append(index)

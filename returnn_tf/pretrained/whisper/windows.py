@@ -13,6 +13,7 @@ import scipy.ndimage
 import returnn_tf.frontend as rf
 from returnn_tf.datasets import BatchOptions
 from returnn_tf.engine.model import ModelRuntime
+from returnn_tf.frontend.modules.search import SearchResult
 from returnn_tf.pretrained.whisper.network import alignment_weights
 from returnn_tf.pretrained.whisper.request import DETECT
 from returnn_tf.speech.dtw import label_spans
@@ -74,7 +75,8 @@ class WindowDecoder:
 
     def align(self, clip: np.ndarray, tokens: Sequence[int]) -> Decoded:
         """The times and probabilities of known tokens. Its score is 0."""
-        (result,) = self._aligner(data=[clip], classes=[np.int32(tokens)], language=[self._language(DETECT)])
+        known = np.array(tokens, np.int32)
+        (result,) = self._aligner(data=[clip], classes=[known], language=[self._language(DETECT)])
         return self._decoded(result, clip, False)
 
     def _language(self, language: int) -> np.ndarray:
@@ -135,7 +137,7 @@ class WindowDecoder:
         )
 
 
-def best_hypothesis(found: rf.SearchResult) -> tuple[rf.Tensor, rf.Tensor]:
+def best_hypothesis(found: SearchResult) -> tuple[rf.Tensor, rf.Tensor]:
     """The first hypothesis [batch, tokens], and its score."""
     first = functools.partial(rf.gather, indices=0, axis=found.beam_dim)
     token_dim = rf.Dim(first(found.spatial_dim.get_size_tensor()), name="tokens")

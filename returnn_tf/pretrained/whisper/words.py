@@ -43,7 +43,7 @@ def words_of(decoded: Decoded, tokenizer: WhisperTokenizer, loudness: Loudness) 
             groups.append([])
         groups[-1] += places
         before = text
-    words, before = [], " "
+    words, before = list[HeardWord](), " "
     for places in groups:
         text = tokenizer.text(tokens[places])
         if text.strip():
