@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import collections
 import dataclasses
+import io
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -104,6 +105,8 @@ class _Output:
             if self._write_file(self._arguments.output, list(entries)):
                 log.log(RESULT, "wrote %s.", self._arguments.output)
         else:
+            if isinstance(self._stdout, io.TextIOWrapper) and self._stdout.encoding.lower() != "utf-8":
+                self._stdout.reconfigure(encoding="utf-8")  # like the files, whatever the locale
             for text in self._format.write(entries):
                 with progress.making_way(self._stdout):
                     print(_printable(text), end="", file=self._stdout, flush=True)

@@ -11,7 +11,6 @@ from contextlib import contextmanager
 import numpy as np
 
 from returnn_tf.base.errors import Unavailable, UserError, located
-from returnn_tf.base.text import split_words
 from returnn_tf.decoding.words import refuse_word_keys
 from returnn_tf.engine.model import ModelRuntime
 from returnn_tf.engine.search_fusion import fusion_keys
@@ -168,7 +167,7 @@ class Transcriber:
                 job.whole = transcript
 
     def _aligned(self, recording: Recording) -> list[Word]:
-        words = split_words(recording.text or "")
+        words = (recording.text or "").split()  # Words that a no-break space parts are spoken apart too.
         words = words if self._recognizer.word_separator else list("".join(words))
         first, blocks = self._start(recording)
         if not words:

@@ -83,7 +83,7 @@ def test_a_lexicon_of_pronunciations_gives_the_words(tmp_path):
     assert (
         model.transcribe(np.delete(samples, slice(round(1.1 * tones.RATE), round(1.6 * tones.RATE)))).text == "down up"
     )
-    words = model.align(samples, "Down, unheard-of UP!").words
+    words = model.align(samples, "Down,\N{NO-BREAK SPACE}unheard-of UP!").words
     np.testing.assert_allclose([(w.start, w.end) for w in words], [(0.3, 1.02), (1.32, 1.56), (1.86, 2.58)], atol=0.03)
     assert [word.confidence > 0 for word in words] == [True, False, True]
 
