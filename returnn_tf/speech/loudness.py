@@ -14,6 +14,9 @@ STEP = 0.01  # seconds
 _PAUSE_STEPS = 10
 _MOST_DECIBELS = 60  # What lies further below the peak is silence all the same.
 _STEADY_DECIBELS, _EMPTY_DECIBELS = 4, 2.5
+# Hiss hides a voice in the whole level, but not from 300 to 1200 Hz. In so narrow a band, mere noise wavers more.
+_VOICE_BINS, _STEADY_VOICE_DECIBELS = slice(3, 13), 8
+_LEAST_STEADY_STEPS = 30  # One vowel may fill a shorter clip.
 _CLICK_STEPS, _WORD_STEPS = 5, 10  # What is shorter is a click; what a word has at least.
 _PAUSE_IN_WORD_SECONDS, _REACH_SECONDS = 0.2, 0.8
 _CONTEXT_STEPS, _LONG_SILENCE_STEPS = 300, 121
@@ -29,15 +32,20 @@ class Loudness:
         step = round(sample_rate * STEP)
         # Differences weigh the frequencies of speech above an offset and a hum.
         changes = np.diff(samples.astype(float), prepend=samples[0])
-        power = np.square(np.pad(changes, (0, -len(changes) % step), "symmetric")).reshape(-1, step).mean(axis=1)
+        power = np.square(_in_steps(changes, step)).mean(axis=1)
         self._levels = _decibels(power)
-        self._smooth = _decibels(scipy.ndimage.uniform_filter1d(power, _PAUSE_STEPS))
+        self._smooth = _smooth_decibels(power)
+        spectra = np.fft.rfft(_in_steps(samples, step) * np.hanning(step))[:, _VOICE_BINS]
+        # The last term covers what leaks into the band from a tone outside it.
+        self._voice = _smooth_decibels(np.square(np.abs(spectra)).sum(axis=1) / step**2 + power / 1000)
         peak = self._smooth.max()
         floor = max(np.percentile(self._smooth, 10), peak - _MOST_DECIBELS)
         self._is_sound = self._levels > floor + (peak - floor) / 4
-        self.is_steady = bool(peak - floor < _STEADY_DECIBELS)
+        has_voice = np.ptp(self._voice) >= _STEADY_VOICE_DECIBELS
+        self.is_steady = bool(peak - floor < _STEADY_DECIBELS and not has_voice)
         """Whether the level never changes as that of speech does: this is silence, a tone, or even noise."""
-        self.is_empty = bool(peak - self._smooth.min() < _EMPTY_DECIBELS)
+        is_telling = len(power) >= _LEAST_STEADY_STEPS or not power.any()
+        self.is_empty = bool(is_telling and np.ptp(self._smooth) < _EMPTY_DECIBELS and not has_voice)
         """Whether it is so steady that not even the faintest word can be in it."""
 
     def __len__(self) -> int:
@@ -60,9 +68,11 @@ class Loudness:
 
     def long_silences(self) -> np.ndarray:
         """For each step, whether it is in more than a second of steady sound far below the loudest, or of nothing."""
-        high = scipy.ndimage.maximum_filter1d(self._smooth, _LONG_SILENCE_STEPS)
-        low = scipy.ndimage.minimum_filter1d(self._smooth, _LONG_SILENCE_STEPS)
-        is_middle = (high - low < _STEADY_DECIBELS) & (high < self._smooth.max() - _MOST_DECIBELS_BETWEEN_VOICES)
+        levels = np.stack([self._smooth, self._voice])
+        high = scipy.ndimage.maximum_filter1d(levels, _LONG_SILENCE_STEPS)
+        spread, voice_spread = high - scipy.ndimage.minimum_filter1d(levels, _LONG_SILENCE_STEPS)
+        is_steady = (spread < _STEADY_DECIBELS) & (voice_spread < _STEADY_VOICE_DECIBELS)
+        is_middle = is_steady & (high[0] < self._smooth.max() - _MOST_DECIBELS_BETWEEN_VOICES)
         return scipy.ndimage.maximum_filter1d(is_middle | self.is_empty, _LONG_SILENCE_STEPS)
 
     def around(self, spans: Sequence[tuple[float, float]], seconds: float) -> list[tuple[float, float]]:
@@ -115,6 +125,14 @@ def _nearest_sound(sounds: np.ndarray, start: float, end: float) -> tuple[float,
     own = sounds[(runs >= runs[first]) & (runs <= runs[last])]
     low, high = max(own[0], sounds[first] - _REACH_SECONDS), min(own[-1], sounds[last] + _REACH_SECONDS)
     return float(low), float(high + STEP)
+
+
+def _in_steps(samples: np.ndarray, step: int) -> np.ndarray:
+    return np.pad(samples, (0, -len(samples) % step), "symmetric").reshape(-1, step)
+
+
+def _smooth_decibels(power: np.ndarray) -> np.ndarray:
+    return _decibels(scipy.ndimage.uniform_filter1d(power, _PAUSE_STEPS))
 
 
 def _decibels(power: np.ndarray) -> np.ndarray:

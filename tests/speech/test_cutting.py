@@ -8,6 +8,7 @@ import pytest
 from tone_models import RATE, TONE_SECONDS, VOCAB, features, random_words, speak
 
 from returnn_tf.speech.cutting import ClipLengths, likeliest_pieces, pieces
+from returnn_tf.speech.loudness import Loudness
 from returnn_tf.speech.seams import extend_over_seam, in_order
 from returnn_tf.speech.transcript import Word
 
@@ -36,6 +37,18 @@ def test_cuts_fall_between_sentences_of_unequal_loudness():
     gains = np.random.default_rng(0).uniform(0.25, 1, len(sentences))
     found = list(pieces(map(np.multiply, sentences, gains), RATE, ClipLengths(2.5, 6)))
     np.testing.assert_allclose([p.end for p in found], np.cumsum(list(map(len, sentences))) / RATE, atol=0.2)
+
+
+def test_a_voice_in_hiss_is_no_silence():
+    """The hiss is weaker than the voice, but far stronger in the differences of samples."""
+    times = np.arange(12 * 16000) / 16000
+    hiss = np.random.default_rng(0).normal(0, 0.01, len(times))
+    voice = 0.03 * np.sin(2 * np.pi * 400 * times) * ((times % 0.6 < 0.3) & (times < 6))
+    assert Loudness(hiss, 16000).is_empty and not Loudness(hiss + voice, 16000).is_empty
+    assert not Loudness(voice[:3200], 16000).is_empty
+    bang = 30 * hiss * (times < 0.2)
+    (piece,) = pieces([hiss + voice + bang], 16000, ClipLengths(10, 20))
+    assert piece.start == 0 and 5.7 < piece.end < 6.5
 
 
 def test_a_model_chooses_among_equal_pauses():
