@@ -24,6 +24,13 @@ class Decoder:
     def decode(self, clips, language=DETECT, *, timestamps=False):
         return [self._decoded(clip, timestamps) for clip in clips]
 
+    def room(self, *, timestamps):
+        return 100
+
+    def align(self, clip, tokens):
+        count = len(tokens)
+        return Decoded(np.array(tokens), np.ones(count), np.zeros((count, 2)), tiny.GERMAN, 0.1, 0, False)
+
     def _decoded(self, clip, timestamps):
         assert 0 < len(clip) <= self.framing.window
         bursts = np.flatnonzero(np.diff(clip != 0, prepend=False, append=False)).reshape(-1, 2)
@@ -79,6 +86,13 @@ def test_silence_has_no_words_and_no_language(tokenizer):
     recognizer, silence = WhisperRecognizer(Decoder(tokenizer)), np.zeros(70 * RATE, "float32")
     for transcript in [recognizer.recognize_recording([silence]), *recognizer.recognize([silence[:2000]])]:
         assert (transcript.text, transcript.words, transcript.language) == ("", [], None)
+
+
+def test_a_known_word_with_a_no_break_space_stays_one(tokenizer):
+    """The pieces of a long recording are joined by the numbers of their words."""
+    known = ["oui\N{NO-BREAK SPACE}!", "non"]
+    aligned = WhisperRecognizer(Decoder(tokenizer)).align(np.ones(RATE, "float32"), " ".join(known))
+    assert [word.text for word in aligned.words] == known
 
 
 def test_a_loop_that_cutting_does_not_cure_is_kept_once(tokenizer):

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from returnn_tf.base.errors import UserError
+from returnn_tf.base.text import split_words
 from returnn_tf.pretrained.whisper.request import DETECT
 from returnn_tf.pretrained.whisper.windows import Decoded, WindowDecoder
 from returnn_tf.pretrained.whisper.words import HeardWord, timed_word, words_of
@@ -59,7 +60,8 @@ class WhisperRecognizer:
 
     def align(self, clip: np.ndarray, text: str) -> Transcript:
         """The times of the words of `text`, by where the alignment heads look when the decoder reads it."""
-        pieces = [self._tokenizer.text_tokens(f" {word}") for word in text.split()]
+        known = split_words(text)
+        pieces = [self._tokenizer.text_tokens(f" {word}") for word in known]
         tokens = [token for piece in pieces for token in piece]
         if len(tokens) > (room := self._windows.room(timestamps=False)):
             raise UserError(f"the text has {len(tokens)} tokens, and Whisper aligns at most {room} with one window.")
@@ -67,7 +69,7 @@ class WhisperRecognizer:
         bounds = itertools.pairwise(itertools.accumulate(map(len, pieces), initial=0))
         words = [
             HeardWord(timed_word(word, range(*own), decoded, self._tokenizer, loudness))
-            for word, own in zip(text.split(), bounds, strict=True)
+            for word, own in zip(known, bounds, strict=True)
         ]
         return self._transcript(words, decoded.language)
 
