@@ -17,7 +17,7 @@ from returnn_tf.datasets.audio.samples import BLOCK_SAMPLES, Audio, mixed_down, 
 from returnn_tf.datasets.audio.utterances import UtteranceReader
 from returnn_tf.datasets.corpora import Utterance, is_corpus
 
-__all__ = ["Recording", "recording_of", "samples_of"]
+__all__ = ["Recording", "checked_rate", "recording_of", "samples_of"]
 
 _MOST_CHANNELS = 32
 _LOUDEST = 8.0  # Filters overshoot 1, but not by so much.
@@ -56,10 +56,18 @@ def recording_of(audio: Any, sample_rate: int | None, where: str) -> Recording:
         if is_corpus(path):
             raise UserError(f"{path!r} is a folder or a corpus.", "Use `transcribe_corpus` or `align_corpus`.", where)
         return Recording.of_utterance(Utterance(path, None, path), UtteranceReader())
-    if sample_rate is not None and not (isinstance(sample_rate, numbers.Real) and sample_rate == int(sample_rate) > 0):
-        raise UserError(f"'sample_rate' is a whole number of hertz, such as 16000, not {sample_rate!r:.40}.")
+    rate = checked_rate(sample_rate)
     with located(where):
-        return Recording(functools.partial(_blocks_of_array, _checked(audio), sample_rate and int(sample_rate)), where)
+        return Recording(functools.partial(_blocks_of_array, _checked(audio), rate), where)
+
+
+def checked_rate(sample_rate: Any) -> int | None:
+    """The argument `sample_rate`, if it is given."""
+    if sample_rate is None:
+        return None
+    if not isinstance(sample_rate, numbers.Real) or sample_rate % 1 or sample_rate <= 0:
+        raise UserError(f"'sample_rate' is a whole number of hertz, such as 16000, not {sample_rate!r:.40}.")
+    return int(float(sample_rate))
 
 
 def samples_of(array: Any) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from returnn_tf.datasets.audio.samples import make_resampler
 from returnn_tf.engine.model import ModelRuntime
 from returnn_tf.speech.features import Features
 from returnn_tf.speech.labels import Labels
-from returnn_tf.speech.recordings import samples_of
+from returnn_tf.speech.recordings import checked_rate, samples_of
 from returnn_tf.streaming.features import CausalFeatures
 from returnn_tf.streaming.stepper import StreamModel, StreamStepper
 
@@ -35,11 +34,8 @@ class StreamingRecognizer:
 
     def resampler(self, sample_rate: int | None) -> soxr.ResampleStream | None:
         """For one stream at this rate, unless that is the model's."""
-        if sample_rate is None or sample_rate == self.sample_rate:
-            return None
-        if not isinstance(sample_rate, numbers.Real) or sample_rate % 1:
-            raise UserError(f"'sample_rate' is a whole number of Hz, such as 16000, not {sample_rate!r:.40}.")
-        return make_resampler(int(sample_rate), self.sample_rate)
+        rate = checked_rate(sample_rate) or self.sample_rate
+        return None if rate == self.sample_rate else make_resampler(rate, self.sample_rate)
 
     @staticmethod
     def mono(piece: Any) -> np.ndarray:

@@ -131,6 +131,7 @@ def test_a_clip_that_fails_its_batch_spares_the_others():
         (lambda model: model.transcribe(np.arange(9000.0)), "expected floats from -1 to 1"),
         (lambda model: model.transcribe(np.arange(9000)), "not int64"),
         (lambda model: model.transcribe(np.zeros(9), sample_rate=0.5), "whole number of hertz"),
+        (lambda model: model.transcribe(np.zeros(9), sample_rate=np.nan), "whole number of hertz"),
         (lambda model: model.align([np.zeros(9)], "do"), "expected a list of 1 strings"),
         (
             lambda model: model.align(speak(*CLIPS[1])[0], "do " * 70),

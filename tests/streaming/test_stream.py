@@ -88,5 +88,5 @@ def test_a_bad_piece_loses_nothing(ctc):
 
 @pytest.mark.parametrize("rate", [0, 44.1, "8000"])
 def test_a_bad_rate(ctc, rate):
-    with pytest.raises(UserError, match="Hz"):
+    with pytest.raises(UserError, match="whole number of hertz"):
         ctc.stream(sample_rate=rate)
