@@ -87,6 +87,8 @@ class _Output:
             raise UserError(message, "Add --output-dir DIR, to write a file for each.", _COMMAND_LINE)
         if name == "ctm" or arguments.output_dir:
             _refuse_equal_names(utterances)
+        if name in ("kaldi", "json") and not arguments.output_dir:
+            _refuse_equal_ids(utterances)
         self._paths = _paths(utterances, arguments.output_dir, self._format) if arguments.output_dir else []
         inputs = [arguments.model, *(path for each in utterances for path in (each.file, each.manifest))]
         if arguments.command == "align":
@@ -94,6 +96,8 @@ class _Output:
         by_place = {os.path.realpath(path): path for path in set(inputs) if path and "\0" not in path}
         for path in dict.fromkeys(filter(None, [arguments.output, *self._paths])):
             refuse_if_input(path, by_place.get(os.path.realpath(path)))
+        if arguments.output and not (arguments.format or _format_of(arguments.output)):
+            _refuse_unknown_extension(arguments.output)
         for path in dict.fromkeys(self._paths):  # A claim holds a descriptor, so they are not all kept.
             with claimed(path, overwrite=arguments.overwrite):
                 pass
@@ -133,6 +137,13 @@ class _Output:
 def _format_of(path: str | None) -> str | None:
     extensions = {name: each.extension.lower() for name, each in FORMATS.items()}
     return next((name for name, end in extensions.items() if path and has_extension(path, end, f"{end}.gz")), None)
+
+
+def _refuse_unknown_extension(path: str) -> None:
+    """A name such as talk.vtt asks for a format, and must not get another."""
+    if extension := Path(path.removesuffix(".gz")).suffix:
+        hint = f"End it with one of {', '.join(each.extension for each in FORMATS.values())}, or add --format."
+        raise UserError(f"no format has the extension {extension!r}.", hint, f"file {path!r}")
 
 
 def _utterances(paths: Sequence[str], *, needs_text: bool) -> list[Utterance]:
@@ -178,6 +189,16 @@ def _refuse_equal_names(utterances: Iterable[Utterance]) -> None:
     for each in utterances:
         if _source(first := sources.setdefault(each.ctm_name, each)) != _source(each):
             message = f"{first.file!r} and {each.file!r} would both be named {each.ctm_name[0]!r} in the output."
+            raise UserError(message, "Give the folder that holds them, or take them one at a time.", _COMMAND_LINE)
+
+
+def _refuse_equal_ids(utterances: Iterable[Utterance]) -> None:
+    """Ids are unique only within a corpus."""
+    owners: dict[str, Utterance] = {}
+    for each in utterances:
+        first = owners.setdefault(each.tag, each)
+        if (_source(first), first.start) != (_source(each), each.start):
+            message = f"{first.file!r} and {each.file!r} would both have the id {each.tag!r} in the output."
             raise UserError(message, "Give the folder that holds them, or take them one at a time.", _COMMAND_LINE)
 
 
