@@ -50,7 +50,7 @@ def load_wav2vec2(
 def config_of(folder: Path) -> dict[str, Any]:
     """A config whose forward pass gives the logits, which a search decodes. Without a head it gives the encoding."""
     model = _load(folder, None, Regularization(dropout=0.0, time_mask_share=0.0, time_mask_frames=1))
-    config = {
+    config: dict[str, Any] = {
         "behavior_version": 30,
         "sample_rate": model.sample_rate,
         "batch_size": _BATCH_SECONDS * model.sample_rate,
@@ -76,7 +76,7 @@ def _train_step(*, model: Wav2Vec2, extern_data: rf.TensorDict, **_: Any) -> Non
     samples, labels = extern_data["data"], extern_data["classes"]
     logits, frames = model(samples, in_spatial_dim=samples.dims[1])
     assert model.blank_index is not None
-    dims = {"input_spatial_dim": frames, "targets_spatial_dim": labels.dims[1]}
+    dims: dict[str, Any] = {"input_spatial_dim": frames, "targets_spatial_dim": labels.dims[1]}
     rf.ctc_loss(logits=logits, targets=labels, blank_index=model.blank_index, **dims).mark_as_loss("ctc")
 
 
@@ -177,7 +177,7 @@ def _converted(model: Wav2Vec2, weights: Weights) -> _Converted:
         yield from _linear(model.head, weights, "lm_head")
 
 
-def _as_stored(parameter: rf.Parameter, weights: Weights, name: str) -> tuple[rf.Parameter, Read]:
+def _as_stored(parameter: Any, weights: Weights, name: str) -> tuple[rf.Parameter, Read]:
     return parameter, weights.take(name, *parameter.batch_shape)
 
 
