@@ -60,7 +60,7 @@ def call(folder: Folder, name: str, inputs: Arrays) -> Arrays:
 
 def streamed(folder: Folder, name: str, pieces: Sequence[Arrays], state: Arrays) -> Arrays:
     """The outputs of the file `name` for each of the `pieces` in turn, with its number after their names."""
-    steps = {}
+    steps: Arrays = {}
     for index, piece in enumerate(pieces):
         state = folder[name].step(state | piece)
         steps |= {f"{key} {index}": x for key, x in state.items() if not key.startswith("state_")}

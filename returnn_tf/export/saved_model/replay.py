@@ -30,7 +30,7 @@ def call(model: Any, name: str, inputs: Arrays) -> Arrays:
 
 def streamed(model: Any, name: str, pieces: Sequence[Arrays], state: Arrays) -> Arrays:
     """The outputs of the signature `name` for each of the `pieces` in turn, with its number after their names."""
-    steps = {}
+    steps: Arrays = {}
     for index, piece in enumerate(pieces):
         outputs = call(model, name, piece | state)
         state = {key: outputs.pop(key) for key in state}

@@ -72,7 +72,7 @@ def branch(graph: LayerGraph, condition: Tensor, *functions: Callable[[], Any]) 
         if not graph.knows(dim):
             raise needs_eager(f"the dim {dim} was made in a branch of rf.cond.", "Make it before the branch.")
     results = {str(index): pair for index, pair in enumerate(zip(true_names, false_names, strict=True))}
-    bodies = {"if_true": if_true.layers, "if_false": if_false.layers}
+    bodies: dict[str, Any] = {"if_true": if_true.layers, "if_false": if_false.layers}
     entry = _add(graph, "branch", [if_true, if_false], condition=condition, results=results, **bodies)
     parts = iter(results)
     return tree.unflatten_as(
