@@ -40,6 +40,9 @@ class _Job:
     recording: Recording
     words: list[Word] = dataclasses.field(default_factory=list)
     heard_until: float = 0.0
+    language: str | None = None
+    gaps: int = 0  # between the words within each piece
+    spaces: int = 0  # in the pieces' texts
     whole: Transcript | None = None  # if the recognizer has given all of it at once
     error: UserError | None = None
 
@@ -55,8 +58,17 @@ class _Job:
         except UserError as error:
             self.error = self.error or error
 
+    def add(self, piece: Piece, heard: Transcript) -> None:
+        extend_over_seam(self.words, shifted(heard.words, piece.start), piece.start, self.heard_until)
+        self.heard_until = piece.end
+        if heard.words:
+            self.language = self.language or heard.language
+            self.gaps, self.spaces = self.gaps + len(heard.words) - 1, self.spaces + heard.text.count(" ")
+
     def result(self, separator: str) -> Transcript | UserError:
-        found = self.whole or Transcript(separator.join(word.text for word in self.words), self.words)
+        """A model of several languages writes some of them without spaces, which its pieces have then shown."""
+        separator = "" if 2 * self.spaces < self.gaps else separator
+        found = self.whole or Transcript(separator.join(word.text for word in self.words), self.words, self.language)
         return self.error or dataclasses.replace(found, words=in_order(found.words))
 
 
@@ -161,8 +173,7 @@ class Transcriber:
             return
         for (job, clip), transcript in zip(clips, transcripts, strict=True):
             if isinstance(clip, Piece):
-                extend_over_seam(job.words, shifted(transcript.words, clip.start), clip.start, job.heard_until)
-                job.heard_until = clip.end
+                job.add(clip, transcript)
             else:
                 job.whole = transcript
 
