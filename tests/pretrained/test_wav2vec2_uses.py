@@ -76,6 +76,9 @@ def test_a_saved_model_gives_the_text_and_an_onnx_file_the_logits(tmp_path, monk
     assert [text.decode() for text in texts.flat] == [tiny.greedy_text(each) for each in expected]
 
     model.export(tmp_path / "onnx", format="onnx", signatures=["forward"], rasr=False)
-    [found] = onnxruntime.InferenceSession(tmp_path / "onnx/model.onnx").run(["output"], inputs)
+    session = onnxruntime.InferenceSession(tmp_path / "onnx/model.onnx")
+    [found] = session.run(["output"], inputs)
     for logits, wanted in zip(found, expected, strict=True):
         np.testing.assert_allclose(logits[: len(wanted)], wanted, atol=1e-4)
+    [found] = session.run(["output"], {"data": padded[:1, :19], "data_lengths": np.int32([19])})
+    assert found.shape == (1, 0, 6)

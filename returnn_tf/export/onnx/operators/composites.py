@@ -136,7 +136,17 @@ def _attention(
         bias = g.op("Add", energy, bias) if bias else energy
     elif bias:
         bias = g.op("Expand", bias, g.vector(1, 1, num_queries, 1))
-    return g.transpose(g.op("Attention", biased(content_bias), keys, values, bias, scale=float(scale)), [0, 2, 1, 3])
+    return g.transpose(_attended(g, biased(content_bias), keys, values, bias, float(scale)), [0, 2, 1, 3])
+
+
+def _attended(g: Translator, query: Value, keys: Value, values: Value, bias: Value | None, scale: float) -> Value:
+    """The operator, which fails without queries or keys, as for a clip that is shorter than a frame."""
+    full, empty = Translator(g), Translator(g)
+    full.add_output(full.op("Attention", query, keys, values, bias, scale=scale), None)
+    shape = g.vector(g.op("Shape", query, end=3), g.size(values, 3))
+    empty.add_output(empty.op("Expand", empty.constant(0, query.dtype), shape), None)
+    has_frames = g.op("Greater", g.op("Min", g.op("Size", query), g.op("Size", keys)), 0)
+    return g.node("If", [has_frames], [query.dtype], then_branch=full, else_branch=empty)[0]
 
 
 def _per_sequence(g: Translator, x: Value) -> Value:
