@@ -36,6 +36,7 @@ CONFIG_CODE = "__config_code__"
 """A global variable of this name marks a module, or the namespace of a config, as the user's code."""
 
 _ARRAY_LIBRARIES = "tensorflow", "keras", "numpy"
+_SHELL = "returnn_tf.compat.", "returnn_tf.tensor.axis_positions"
 _REFUSALS = AttributeError, ImportError, IndexError, NotImplementedError, ValueError
 _UNPACKING_CALL = "CALL_FUNCTION_EX"  # the instruction for f(*arguments, **options)
 _WRONG_CALL = re.compile(r"(\S+)\(\) (got an unexpected keyword|got multiple values|missing \d+ required|takes )")
@@ -157,7 +158,7 @@ def _refusal(error: BaseException, called: list[TracebackType]) -> str | None:
     is_deliberate = instruction == "RAISE_VARARGS" and isinstance(error, _REFUSALS)
     is_passed_on = instruction == _UNPACKING_CALL and isinstance(error, TypeError) and _WRONG_CALL.match(str(error))
     # The shell's functions have RETURNN's signatures, and count axes by position without checking them.
-    is_in_shell = all(frame.f_globals["__name__"].startswith("returnn_tf.compat.") for frame in frames)
+    is_in_shell = all(frame.f_globals["__name__"].startswith(_SHELL) for frame in frames)
     is_bad_value = is_in_shell and isinstance(error, ValueError | IndexError)
     reasons = is_deliberate, is_passed_on, is_bad_value, isinstance(error, OSError), is_refused_by_library(error)
     return cause_of(error) if any(reasons) else None

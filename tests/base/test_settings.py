@@ -42,6 +42,7 @@ def test_the_source_uses_each_key():
     words = {word for path in FILES if path.parts[-2:] != ("base", "settings.py") for word in _words(path)}
     prefixes = "rf_use_mask_", "pretrain_", "learning_rate_", "newbob_learning_rate_"
     computed = {prefix + word for prefix in prefixes if prefix in words for word in words}
+    computed |= {word + suffix for suffix in ("_train", "_dev") if suffix in words for word in words}
     assert sorted(KEYS.keys() - words - computed) == []
 
 

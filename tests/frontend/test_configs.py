@@ -210,7 +210,7 @@ def test_the_dumped_dicts_give_the_same_results(experiment):
         ("train_step = None", "config key 'train_step'"),
         ("behavior_version = 12", "at least 16"),
         ("def get_model(**_): return 3", "must return an rf.Module"),
-        ("def train_step(*, model, extern_data): rf.packed_flat_content(1)", "does not offer 'packed_flat_content'"),
+        ("def train_step(*, model, extern_data): rf.conversions.hf_llama", "does not offer 'conversions'"),
         (
             "def train_step(*, model, extern_data):\n"
             "  rf.combine_bc(model.weight, '*', extern_data['unused']).mark_as_loss('x')",
