@@ -6,15 +6,21 @@ BUILD_INPUTS := pyproject.toml setup.py $(shell find native_ops returnn_tf -name
 # mypy and import-linter cannot follow setup.py's folder mapping, so they read a tree of symlinks.
 TREE := build/tree
 
-.PHONY: install demo test test-changed lint reference docs wheel hooks bench gpu-test tree clean
+.PHONY: install demo test pytest test-all test-changed lint reference docs wheel hooks bench gpu-test tree clean
 
 install: .venv/.with-demo
 
 demo: .venv/.with-demo
 	$(BIN)/returnn-tf demo g2p
 
-test: lint docs
+test: lint docs pytest
+
+pytest: .venv/.with-test
 	$(BIN)/pytest -n auto --dist worksteal
+
+# Also what CI has no time for.
+test-all: export ALL_CASES := 1
+test-all: test
 
 # The tests that mirror the files which differ from the commit BASE, without the slow ones.
 BASE ?= HEAD

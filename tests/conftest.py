@@ -1,8 +1,15 @@
 import gc
 import os
 
+import pytest
+
 # Before any test imports TensorFlow, as the command line does it: tests count the lines on the terminal.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("exhaustive") and not os.environ.get("ALL_CASES"):
+        pytest.skip("runs with ALL_CASES=1, as in `make test-all`")
 
 
 def pytest_collection_finish():

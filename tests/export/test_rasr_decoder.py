@@ -24,6 +24,7 @@ SEGMENTS = features(7, 1, 4, 7)
 
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.exhaustive,
     pytest.mark.skipif(
         sys.platform != "linux" or not shutil.which(os.environ.get("CXX", "c++").split()[0]),
         reason="the decoder needs Linux and a C++ compiler",

@@ -135,6 +135,7 @@ def test_the_guard_sees_a_fault_that_only_larger_inputs_show(name, units):
         guard.check(name, SimpleNamespace(**{f"returnn_{name}": spoilt}), tf.float32, "CPU", units)
 
 
+@pytest.mark.exhaustive
 def test_the_real_glue_runs_the_emulated_kernels(emulated_path):
     paths = [str(ROOT / "tests/support"), *filter(None, [os.environ.get("PYTHONPATH")])]
     settings = {"RETURNN_TF_CUDA": "1", "CUDA_VISIBLE_DEVICES": "", "XDG_CACHE_HOME": str(ROOT / "build/cache")}

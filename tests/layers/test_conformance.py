@@ -117,7 +117,12 @@ def shared_networks(size=40):
     return [cases[start : start + size] for cases in groups.values() for start in range(0, len(cases), size)]
 
 
-@pytest.mark.parametrize("cases", shared_networks(), ids=lambda cases: f"{len(cases)} from {cases[0].name}")
+def sampled(groups):
+    """Every fourth always runs."""
+    return [pytest.param(each, marks=pytest.mark.exhaustive if n % 4 != 1 else ()) for n, each in enumerate(groups)]
+
+
+@pytest.mark.parametrize("cases", sampled(shared_networks()), ids=lambda cases: f"{len(cases)} from {cases[0].name}")
 @pytest.mark.slow
 def test_checkpoint_and_export(cases, tmp_path):
     """The parameters go through a checkpoint, and then with stock ops alone into a SavedModel."""
