@@ -1,4 +1,4 @@
-"""SavedModels give what upstream gave. The recordings are not in this repository, so they may be absent."""
+"""Both exports give what upstream gave. The recordings are not in this repository, so they may be absent."""
 
 import json
 import os
@@ -14,12 +14,13 @@ from returnn_tf.base.literals import read_literal
 from returnn_tf.cli import main
 from returnn_tf.datasets import init_dataset
 from returnn_tf.export import exporter
+from returnn_tf.export.onnx import replay
 from returnn_tf.export.saved_model import writing
 from returnn_tf.export.verification import run_fresh
 
 pytestmark = pytest.mark.slow
 
-SUITE = Path(__file__).resolve().parents[4] / "shared" / "parity"
+SUITE = Path(__file__).resolve().parents[3] / "shared" / "parity"
 CASES = sorted(path.stem for path in SUITE.glob("cases/*.config"))
 OTHER_BATCH_SIZE = 3
 SORTED_DEV = {"class": "HDFDataset", "files": ["dev.hdf"], "seq_ordering": "sorted_reverse"}  # as a search reads it
@@ -28,7 +29,7 @@ SORTED_DEV = {"class": "HDFDataset", "files": ["dev.hdf"], "seq_ordering": "sort
 class Case:
     """Exports a case and runs our own task. `calls` are the whole dev set or its single sequences, then the others."""
 
-    def __init__(self, name, monkeypatch):
+    def __init__(self, name, format, monkeypatch):
         self.recording = SUITE / "recorded" / name
         text = (SUITE / "base.config").read_text() + (SUITE / "cases" / f"{name}.config").read_text()
         Path("case.config").write_text(f"{text}\nload = {str(self.recording / 'model.001')!r}\n")
@@ -42,7 +43,10 @@ class Case:
         monkeypatch.setattr(writing, "trials_for", note_inputs)
         monkeypatch.setattr(exporter, "verify", lambda draft: 0)
         kind = "search" if self.searches else "forward"
-        assert main(["export", "case.config", "--output", name]) == 0
+        assert main(["export", "case.config", "--output", name, "--format", format]) == 0
+        if format == "onnx":
+            signature = "search" if self.searches else "model"
+            inputs = replay.Folder(name)[signature].shapes
         self.labels = init_dataset("dev.hdf").labels[re.findall(r'^target = "(\w+)"', text, re.MULTILINE)[-1]]
         self.dev = _sequences("dev.hdf")
         tags = list(self.dev)
@@ -76,14 +80,18 @@ def _sequences(source):
     return {seq.seq_tag: seq.features for seq in dataset.sequences()}
 
 
-@pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    """One process that imports only TensorFlow serves all cases."""
+@pytest.fixture(scope="module", params=["saved_model", "onnx"])
+def results(request, tmp_path_factory):
+    """One process that imports only TensorFlow serves all SavedModels."""
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.chdir(tmp_path_factory.mktemp("recorded"))
         shutil.copytree(SUITE / "data", ".", dirs_exist_ok=True, copy_function=shutil.copyfile)
-        cases = {name: Case(name, monkeypatch) for name in CASES}
-    outputs = iter(run_fresh(call_all, [call for case in cases.values() for call in case.calls]))
+        cases = {name: Case(name, request.param, monkeypatch) for name in CASES}
+    calls = [call for case in cases.values() for call in case.calls]
+    if request.param == "onnx":
+        outputs = (replay.Folder(path)[name](inputs) for path, name, inputs in calls)
+    else:
+        outputs = iter(run_fresh(call_all, calls))
     return {name: (case, [next(outputs) for _ in case.calls]) for name, case in cases.items()}
 
 
@@ -102,8 +110,9 @@ def _n_best(out, labels):
     return [" ".join(labels[label] for label in row[:length]) for row, length in rows]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(not CASES, reason="the recordings from upstream are not at ../shared/parity")
-def test_saved_models_agree_with_upstream_and_with_our_tasks(results):
+def test_exports_agree_with_upstream_and_with_our_tasks(results):
     for name, (case, outputs) in results.items():
         print("case", name)
         count = len(case.recorded_groups)
