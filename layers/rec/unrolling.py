@@ -134,7 +134,7 @@ class Loop:
         run, batch_size = self.run, 0 if rows is None else self.run.width(batch_dim)
 
         def restrict(x: Tensor) -> Tensor:
-            return x if rows is None else _rows_of(x, rows)
+            return x if rows is None else ops.batch_rows(x, rows)
 
         def widen(x: Tensor) -> Tensor:
             return x if rows is None else _in_rows(x, rows, batch_size)
@@ -219,10 +219,10 @@ class Loop:
         """Like `_run`, but sequences that are done leave the batch, and stop costing time."""
 
         def shrink(rows: tf.Tensor, progress: _Progress) -> tuple[tf.Tensor, _Progress]:
-            done = progress.hypotheses.done(progress.count, _rows_of(self.length.limit, rows), self.search)
+            done = progress.hypotheses.done(progress.count, ops.batch_rows(self.length.limit, rows), self.search)
             busy = tf.cast(tf.where(~done.raw)[:, 0], tf.int32)
-            state = {key: _rows_of(x, busy) for key, x in progress.state.items()}
-            hypotheses = Hypotheses(*(_rows_of(x, busy) for x in progress.hypotheses))
+            state = {key: ops.batch_rows(x, busy) for key, x in progress.state.items()}
+            hypotheses = Hypotheses(*(ops.batch_rows(x, busy) for x in progress.hypotheses))
             return tf.gather(rows, busy), progress._replace(state=state, hypotheses=hypotheses)
 
         def stage(carried: tuple[Tensor, _Progress, Hypotheses]) -> tuple[Tensor, _Progress, Hypotheses]:
@@ -259,12 +259,8 @@ def _to_store(x: Tensor) -> Tensor:
     return x.activated.input if x.activated and _deferred_activation(x) else x
 
 
-def _rows_of(x: Tensor, rows: tf.Tensor) -> Tensor:
-    return x.with_raw(tf.gather(x.raw, rows, axis=x.axis(batch_dim))) if batch_dim in x.dims else x
-
-
 def _in_rows(x: Tensor, rows: tf.Tensor, batch_size: int | tf.Tensor) -> Tensor:
-    """The inverse of `_rows_of`, with zeros in the other rows."""
+    """The inverse of `ops.batch_rows`, with zeros in the other rows."""
     if batch_dim not in x.dims:
         return x
     first = x.with_first(batch_dim)

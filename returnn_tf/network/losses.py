@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
@@ -111,10 +112,7 @@ def _on_kept_sequences(
     # An empty batch would give a mean of NaN, and with it such a gradient.
     rows = tf.where(is_kept | ~tf.reduce_any(is_kept))[:, 0]
     size, builder = tf.size(rows), ctx.builder.child()
-
-    def restrict(x: Tensor) -> Tensor:
-        return x.with_raw(tf.gather(x.raw, rows, axis=x.axis(batch_dim))) if batch_dim in x.dims else x
-
+    restrict = functools.partial(ops.batch_rows, rows=rows)
     known = ctx.builder.values
     builder.values.update({ref: restrict(known[ref]) for ref in (*inputs, *builder.looked_up) if ref in known})
     with ctx.run.scope(restrict=restrict):

@@ -29,6 +29,7 @@ from returnn_tf.tensor.ops.products import dot, project
 from returnn_tf.tensor.ops.reduction import longest, reduce, softmax
 from returnn_tf.tensor.ops.shapes import (
     alias_dim,
+    batch_rows,
     concat_features,
     flatten,
     full,
@@ -47,6 +48,7 @@ __all__ = [
     "adapt",
     "alias_dim",
     "autocast",
+    "batch_rows",
     "common_template",
     "concat_features",
     "count_frames",

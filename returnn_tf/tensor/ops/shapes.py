@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from returnn_tf.base.errors import UserError
-from returnn_tf.tensor.dim import Dim, DimKind
+from returnn_tf.tensor.dim import Dim, DimKind, batch_dim
 from returnn_tf.tensor.gpu import builds_for_gpu
 from returnn_tf.tensor.gpu.index_checks import checked_indices
 from returnn_tf.tensor.hoisting import hoisted
@@ -113,6 +113,11 @@ def _reorders_beam(dim: Dim, indices: Tensor) -> bool:
     """Such indices come from a search itself, and need no check."""
     is_in_rf_search = current_run().site.is_search and indices.sparse_dim is dim and dim in indices.dims
     return dim.kind is DimKind.BEAM or is_in_rf_search
+
+
+def batch_rows(x: Tensor, rows: tf.Tensor) -> Tensor:
+    """The sequences at `rows`, if `x` has the batch dim. The caller binds that dim to their number."""
+    return x.with_raw(tf.gather(x.raw, rows, axis=x.axis(batch_dim))) if batch_dim in x.dims else x
 
 
 def gather_within(x: Tensor, dim: Dim, indices: Tensor, value: float = 0) -> Tensor:
