@@ -18,7 +18,7 @@ _SETTINGS = {
     "MALLOC_MMAP_THRESHOLD_": (-3, 1 << 25),  # the greatest value allowed
 }
 _ARENA_MAX, _THREADS_PER_HEAP = -8, 4
-_chosen: dict[int, int] = {}
+_keeps_freed_memory = False
 
 
 def keep_freed_memory() -> None:
@@ -26,10 +26,12 @@ def keep_freed_memory() -> None:
 
     That can take a third of a training step on a CPU. The environment variables of mallopt(3) take precedence.
     """
+    global _keeps_freed_memory
     if platform.libc_ver()[0] == "glibc":
-        _chosen.update(setting for variable, setting in _SETTINGS.items() if variable not in os.environ)
-        for parameter, value in _chosen.items():
-            ctypes.CDLL(None).mallopt(parameter, value)
+        for variable, (parameter, value) in _SETTINGS.items():
+            if variable not in os.environ:
+                ctypes.CDLL(None).mallopt(parameter, value)
+                _keeps_freed_memory = True
 
 
 def share_heaps(threads: int) -> None:
@@ -37,13 +39,13 @@ def share_heaps(threads: int) -> None:
 
     Otherwise each thread that has run a step of a search keeps the memory of a whole KV cache to itself.
     """
-    if _chosen and "MALLOC_ARENA_MAX" not in os.environ:
+    if _keeps_freed_memory and "MALLOC_ARENA_MAX" not in os.environ:
         ctypes.CDLL(None).mallopt(_ARENA_MAX, max(threads // _THREADS_PER_HEAP, 1))
 
 
 def release_freed_memory() -> None:
     """After `keep_freed_memory`: return what is free now, such as the memory of weights that have been packed."""
-    if _chosen:
+    if _keeps_freed_memory:
         ctypes.CDLL(None).malloc_trim(0)
 
 
